@@ -5,17 +5,22 @@
 
 enum { VECTORS = REGISTERS / 8, PANEL = VECTORS * LANES, MOST_ROWS = 8, DEPTH = 128, LINE = 64 };
 
-/* One pass of the register block: a few rows of A times one panel of B, over `depth` terms. */
+/* Passes of the register block, each a few rows of A times one panel of B, over `depth` terms. */
 struct block {
-    int64_t depth;
+    int64_t depth, pass, end;
     const float *a, *b, *bias;
     int64_t a_row, a_column, b_row, c_row;
     float *c;
     bool accumulate, integer;
-    int last;             /* lanes in the last vector */
-    const char *ahead[2]; /* two streams of prefetches, a line for each term */
-    int64_t ahead_step;
+    int last; /* lanes in the last vector */
     struct upcoming *upcoming;
+
+    /* The first `passes` each prefetch two lines for each term: start + pass * per_pass + term * per_term, and
+     * `second` bytes further. */
+    struct {
+        const char *start;
+        int64_t passes, per_pass, per_term, second;
+    } ahead;
 };
 
 INLINE int most_rows(int vectors) {
@@ -47,13 +52,16 @@ INLINE void fetch_upcoming(struct block *block) {
     }
 }
 
-INLINE void run_block(struct block *block, const int rows, const int vectors, const bool whole) {
+INLINE void run_pass(struct block *block, int64_t pass, const float *a, float *c, const int rows, const int vectors,
+                     const bool whole) {
     enum { TERMS_PER_FETCH = 16 };
     const int last = whole ? LANES : block->last;
-    const int64_t a_row = block->a_row, a_column = block->a_column, b_row = block->b_row, step = block->ahead_step;
-    const float *a = block->a, *b = block->b;
-    const char *ahead = block->ahead[0];
-    const int64_t second = block->ahead[1] - ahead; /* NOLINT(clang-analyzer-deadcode.*): wide panels use it */
+    const int64_t a_row = block->a_row, a_column = block->a_column, b_row = block->b_row;
+    const float *b = block->b;
+    const bool fetches = pass < block->ahead.passes;
+    const char *ahead = fetches ? block->ahead.start + pass * block->ahead.per_pass : (const char *)b;
+    const int64_t step = fetches ? block->ahead.per_term : 0;
+    const int64_t second = block->ahead.second; /* NOLINT(clang-analyzer-deadcode.*): wide panels use it */
     vec sums[MOST_ROWS * VECTORS];
     UNROLL
     for (int i = 0; i < rows * vectors; i++) sums[i] = vec_splat(0);
@@ -82,7 +90,6 @@ INLINE void run_block(struct block *block, const int rows, const int vectors, co
         }
     }
 
-    float *c = block->c;
     const float *start = block->accumulate ? c : block->bias;
     const int64_t c_row = block->c_row, start_row = block->accumulate ? c_row : 0;
     const bool integer = !whole && block->integer;
@@ -97,6 +104,13 @@ INLINE void run_block(struct block *block, const int rows, const int vectors, co
             vec_store_n(c + r * c_row + v * LANES, sum, n);
         }
     }
+}
+
+INLINE void run_block(struct block *block, const int rows, const int vectors, const bool whole) {
+    const float *a = block->a;
+    float *c = block->c;
+    for (int64_t pass = block->pass; pass < block->end; pass++, a += rows * block->a_row, c += rows * block->c_row)
+        run_pass(block, pass, a, c, rows, vectors, whole);
 }
 
 /* One function for each shape of block, so that each has the registers to itself. */
@@ -132,7 +146,7 @@ static void multiply_slab(const struct product *p, const float *b, const struct 
 
     /* Rows of B that lie far apart evict each other, so those that many passes read are gathered first. */
     _Alignas(LINE) float gathered[DEPTH * PANEL];
-    if (p->b_row > PANEL && passes >= 4 && slab->depth <= DEPTH) {
+    if (p->b_row > PANEL && (p->b_row > 1024 || p->b_row % 32 != 16) && passes >= 4 && slab->depth <= DEPTH) {
         for (int64_t l = 0; l < slab->depth; l++)
             for (int v = 0; v < vectors; v++)
                 vec_store(gathered + l * PANEL + v * LANES,
@@ -145,24 +159,29 @@ static void multiply_slab(const struct product *p, const float *b, const struct 
      * share evenly so that memory is never idle. */
     const int64_t lines = ceil_div(slab->columns * (int64_t)sizeof(float), LINE), each = passes < lines ? 2 : 1;
     const bool packed = p->b_row == slab->columns && lines * LINE == p->b_row * (int64_t)sizeof(float);
-    const int64_t least = p->m / passes, taller = p->m - least * passes;
-    for (int64_t pass = 0, row = 0; pass < passes; pass++) {
-        if (packed) {
-            block->ahead_step = passes > 1 ? ceil_div(lines * LINE, passes) : 0;
-            block->ahead[0] = (const char *)slab->next + pass * block->ahead_step * slab->depth;
-            block->ahead[1] = block->ahead[0] + block->ahead_step / 2;
-        } else {
-            const bool fetches = pass * each <= lines;
-            block->ahead_step = fetches ? p->b_row * (int64_t)sizeof(float) : 0;
-            block->ahead[0] = fetches ? (const char *)slab->next + pass * each * LINE : (const char *)block;
-            block->ahead[1] = block->ahead[0] + (each - 1) * LINE;
-        }
-        block->a = p->a + row * p->a_row + slab->term * p->a_column;
-        block->c = p->c + row * p->c_row + slab->column;
-        const int64_t rows = least + (pass < taller);
-        heights[rows - 1](block);
-        row += rows;
+    block->ahead.start = (const char *)slab->next;
+    if (packed) {
+        block->ahead.passes = passes > 1 ? passes : 0;
+        block->ahead.per_term = ceil_div(lines * LINE, passes);
+        block->ahead.per_pass = block->ahead.per_term * slab->depth;
+        block->ahead.second = block->ahead.per_term / 2;
+    } else {
+        block->ahead.passes = lines / each + 1;
+        block->ahead.per_term = p->b_row * (int64_t)sizeof(float);
+        block->ahead.per_pass = each * LINE;
+        block->ahead.second = (each - 1) * LINE;
     }
+
+    /* The rows go in passes of two heights, the taller first. */
+    const int64_t least = p->m / passes, taller = p->m - least * passes;
+    block->a = p->a + slab->term * p->a_column;
+    block->c = p->c + slab->column;
+    block->pass = 0, block->end = taller;
+    if (taller) heights[least](block);
+    block->a += taller * (least + 1) * p->a_row;
+    block->c += taller * (least + 1) * p->c_row;
+    block->pass = taller, block->end = passes;
+    heights[least - 1](block);
 }
 
 static void multiply(const struct product *p) {

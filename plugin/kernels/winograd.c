@@ -100,22 +100,27 @@ struct pass {
     const float *from, *bias;
     float *to;
     int64_t channels, counts[3], from_strides[3], to_strides[3];
+    int64_t readable; /* channels that SPREAD may load */
 };
 
-INLINE void run_line(const struct pass *pass, const float *from, float *to, const enum transform_kind kind, const int n,
-                     const int values) {
+/* Returns `probe`, with NaN in each lane where a result that took the bias is not finite. */
+INLINE vec run_line(const struct pass *pass, const float *from, float *to, vec probe, const enum transform_kind kind,
+                    const int n, const int values) {
     const int reads = kind == TRANSFORM_EVALUATE ? values : n, writes = kind == TRANSFORM_COMBINE ? values : n;
     const struct transform_axis axis = pass->axis;
     for (int64_t c = 0; c < pass->channels; c += LANES) {
         vec in[MOST], out[MOST];
-        if (kind == TRANSFORM_COMBINE || axis.end - axis.first == reads) {
+        const bool whole = kind != TRANSFORM_SPREAD || c + LANES <= pass->readable;
+        if (kind == TRANSFORM_COMBINE || (whole && axis.end - axis.first == reads)) {
             UNROLL
             for (int i = 0; i < reads; i++) in[i] = vec_load(from + c + i * axis.from_step);
         } else {
+            const int lanes = whole ? LANES : (int)(pass->readable - c);
             UNROLL
             for (int i = 0; i < reads; i++)
-                in[i] = i >= axis.first && i < axis.end ? vec_load(from + c + (i - axis.first) * axis.from_step)
-                                                        : vec_splat(0);
+                in[i] = i >= axis.first && i < axis.end
+                            ? vec_load_n(from + c + (i - axis.first) * axis.from_step, lanes)
+                            : vec_splat(0);
         }
         if (n == 1) out[0] = in[0];
         else if (kind == TRANSFORM_SPREAD) spread(n, in, out);
@@ -124,34 +129,42 @@ INLINE void run_line(const struct pass *pass, const float *from, float *to, cons
         if (kind == TRANSFORM_COMBINE && pass->bias) {
             UNROLL
             for (int i = 0; i < writes; i++) out[i] += vec_load(pass->bias + c);
+            vec sum = out[0];
+            UNROLL
+            for (int i = 1; i < writes; i++) sum += out[i];
+            probe = vec_fma(sum, vec_splat(0), probe);
         }
         UNROLL
         for (int i = 0; i < writes; i++) vec_store(to + c + i * axis.to_step, out[i]);
     }
+    return probe;
 }
 
-INLINE void run_pass(const struct pass *given, const enum transform_kind kind, const int n, const int values) {
+INLINE bool run_pass(const struct pass *given, const enum transform_kind kind, const int n, const int values) {
     const struct pass pass = *given; /* a copy that the stores cannot alias */
+    vec probe = vec_splat(0);
     for (int64_t i = 0; i < pass.counts[0]; i++) {
         for (int64_t j = 0; j < pass.counts[1]; j++) {
             const float *from = pass.from + i * pass.from_strides[0] + j * pass.from_strides[1];
             float *to = pass.to + i * pass.to_strides[0] + j * pass.to_strides[1];
             for (int64_t k = 0; k < pass.counts[2]; k++)
-                run_line(&pass, from + k * pass.from_strides[2], to + k * pass.to_strides[2], kind, n, values);
+                probe = run_line(&pass, from + k * pass.from_strides[2], to + k * pass.to_strides[2], probe, kind, n,
+                                 values);
         }
     }
+    return !vec_any(probe != 0);
 }
 
 #define PASSES(n, values)                                          \
-    static void evaluate_##n##_##values(const struct pass *pass) { \
-        run_pass(pass, TRANSFORM_EVALUATE, n, values);             \
+    static bool evaluate_##n##_##values(const struct pass *pass) { \
+        return run_pass(pass, TRANSFORM_EVALUATE, n, values);      \
     }                                                              \
-    static void combine_##n##_##values(const struct pass *pass) {  \
-        run_pass(pass, TRANSFORM_COMBINE, n, values);              \
+    static bool combine_##n##_##values(const struct pass *pass) {  \
+        return run_pass(pass, TRANSFORM_COMBINE, n, values);       \
     }
-#define SPREAD(n)                                     \
-    static void spread_##n(const struct pass *pass) { \
-        run_pass(pass, TRANSFORM_SPREAD, n, n);       \
+#define SPREAD(n)                                      \
+    static bool spread_##n(const struct pass *pass) {  \
+        return run_pass(pass, TRANSFORM_SPREAD, n, n); \
     }
 #define PASS_NAMES(n, values) [n][values] = {spread_##n, evaluate_##n##_##values, combine_##n##_##values},
 /* clang-format off */
@@ -160,7 +173,7 @@ INLINE void run_pass(const struct pass *given, const enum transform_kind kind, c
     f(7, 2) f(7, 3) f(7, 4) f(7, 5) f(7, 6) f(8, 2) f(8, 3) f(8, 4) f(8, 5) f(8, 6) f(8, 7)
 EACH_SIZE(PASSES)
 SPREAD(1) SPREAD(3) SPREAD(4) SPREAD(5) SPREAD(6) SPREAD(7) SPREAD(8)
-static void (*const passes[MOST + 1][MOST][3])(const struct pass *) = {EACH_SIZE(PASS_NAMES)};
+static bool (*const passes[MOST + 1][MOST][3])(const struct pass *) = {EACH_SIZE(PASS_NAMES)};
 /* clang-format on */
 
 /* A block of the transform on its way: dimensions are the three axes and then the tiles. */
@@ -169,9 +182,10 @@ struct block {
     int64_t counts[4], strides[4];
 };
 
-static void transform_block(const struct transform *t, struct block block, float *to, struct pass *pass,
+static bool transform_block(const struct transform *t, struct block block, float *to, struct pass *pass,
                             const float *bias) {
     _Alignas(64) float buffers[2][BUFFER_FLOATS];
+    bool finite = true;
     int last = 2;
     while (last > 0 && t->axes[last].points == 1) last--;
     for (int a = 0, turn = 0; a <= last; a++) {
@@ -193,8 +207,10 @@ static void transform_block(const struct transform *t, struct block block, float
             }
             block.strides[d] = to_strides[d];
         }
-        passes[axis->points][axis->values][t->kind](pass);
+        finite = passes[axis->points][axis->values][t->kind](pass);
+        pass->readable = pass->channels;
     }
+    return finite;
 }
 
 static void pad_points(const struct transform *t) {
@@ -207,7 +223,7 @@ static void pad_points(const struct transform *t) {
                            t->padding, t->channels * sizeof(float));
 }
 
-static void transform(const struct transform *t) {
+static bool transform(const struct transform *t) {
     struct block block = {.strides[3] = t->from_tile};
     int points = 1, active = 0;
     for (int a = 0; a < 3; a++) {
@@ -217,20 +233,23 @@ static void transform(const struct transform *t) {
         active += t->axes[a].points > 1;
         if (block.counts[a] > 0) continue;
         pad_points(t);
-        return;
+        return true;
     }
     /* What lies between two passes stays in the first-level cache. */
     const int64_t all = round_up(t->channels, LANES), room = BUFFER_FLOATS / points / LANES * LANES;
     const int64_t channels = active > 1 ? min64(all, room) : all, tiles = active > 1 ? room / channels : t->tiles;
+    bool finite = true;
     for (int64_t tile = 0; tile < t->tiles; tile += tiles) {
         for (int64_t c = 0; c < all; c += channels) {
             struct pass pass;
             pass.channels = min64(channels, all - c);
+            pass.readable = t->channels - c;
             block.counts[3] = min64(tiles, t->tiles - tile);
             block.data = t->from + tile * t->from_tile + c;
-            transform_block(t, block, t->to + tile * t->to_tile + c, &pass, t->bias ? t->bias + c : NULL);
+            finite &= transform_block(t, block, t->to + tile * t->to_tile + c, &pass, t->bias ? t->bias + c : NULL);
         }
     }
+    return finite;
 }
 
 const struct winograd_kernels KERNEL_TABLE(winograd) = {transform};

@@ -8,6 +8,7 @@
 
 #include "plugin/kernels/isa.h"
 
+#include <stdbool.h>
 #include <stdint.h>
 
 enum { WINOGRAD_MAX_POINTS = 8 };
@@ -25,7 +26,8 @@ struct transform_axis {
     int64_t from_step, to_step;
 };
 
-/* Channels go in whole vectors, so both sides need room to the next multiple of the vector's width. */
+/* Channels go in whole vectors, so both sides need room to the next multiple of the vector's width. Only the
+ * source of SPREAD does not. */
 struct transform {
     enum transform_kind kind;
     struct transform_axis axes[3];
@@ -38,7 +40,8 @@ struct transform {
 };
 
 struct winograd_kernels {
-    void (*transform)(const struct transform *transform);
+    /* With a bias, true means that all results are finite. */
+    bool (*transform)(const struct transform *transform);
 };
 DECLARE_KERNELS(winograd)
 

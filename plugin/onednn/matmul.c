@@ -34,8 +34,7 @@ static bool has_isa(dnnl_cpu_isa_t isa) {
 }
 
 bool matmul_is_native(enum dtype dtype) {
-    if (dtype == DTYPE_BF16) return has_isa(dnnl_cpu_isa_avx512_core_bf16);
-    return dtype == DTYPE_U8 ? has_isa(dnnl_cpu_isa_avx512_core_vnni) : dtype == DTYPE_F32;
+    return has_isa(dtype == DTYPE_BF16 ? dnnl_cpu_isa_avx512_core_bf16 : dnnl_cpu_isa_avx512_core_vnni);
 }
 
 double matmul_bf16_advantage(void) {
@@ -43,10 +42,9 @@ double matmul_bf16_advantage(void) {
 }
 
 static dnnl_format_tag_t packed_format(const struct matmul_shape *shape) {
-    static const dnnl_format_tag_t formats[3][4] = {
+    static const dnnl_format_tag_t formats[2][4] = {
         {dnnl_BA16a16b4a, dnnl_BA16a32b4a, dnnl_BA16a48b4a, dnnl_BA16a64b4a},
         {dnnl_BA16a16b2a, dnnl_BA16a32b2a, dnnl_BA16a48b2a, dnnl_BA16a64b2a},
-        {dnnl_BA16a16b, dnnl_BA16a32b, dnnl_BA16a48b, dnnl_BA16a64b},
     };
     return formats[dtype_bytes(shape->dtype) / 2][shape->panel / 16 - 1];
 }

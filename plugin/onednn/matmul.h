@@ -10,9 +10,9 @@ enum {
     MATMUL_WORDS = 16                 /* k is a multiple of this */
 };
 
-/* C = A B + bias, with A and C row-major and B packed as for struct product. A is f32, bf16 or u8, and B is then
- * f32, bf16 or i8; C and the bias are f32, or i32 for u8. Sizes count 32-bit words, each of which holds one, two or
- * four successive terms. All fields are 64 bits wide so that shapes compare as bytes. */
+/* C = A B + bias, with A and C row-major and B packed as for struct product. A is bf16 or u8, and B is then bf16 or
+ * i8; C and the bias are f32, or i32 for u8. Sizes count 32-bit words, each of which holds two or four successive
+ * terms. All fields are 64 bits wide so that shapes compare as bytes. */
 struct matmul_shape {
     int64_t dtype, n, k, a_row, c_row, panel, has_bias;
 };

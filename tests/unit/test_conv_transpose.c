@@ -48,8 +48,8 @@ static bool runs_right(const struct deconv *d, struct test_call *call, int activ
 }
 
 static void every_algorithm_matches_the_definition(void) {
-    const char *const algorithms[] = {"phase_winograd", "phase_direct",     "scatter_pixels",
-                                      "scatter_taps",   "scatter_channels", "depthwise"};
+    const char *const algorithms[] = {"phase_winograd",   "phase_direct",     "scatter_pixels", "scatter_taps",
+                                      "scatter_channels", "scatter_winograd", "depthwise"};
     int uses[COUNT_OF(algorithms)] = {0};
     for (int round = 0; round < 800; round++, tensors_free()) {
         const struct deconv d = deconv_random(round % DECONV_KINDS, round % 10 < 9 ? 2e6 : 2e7);
@@ -100,15 +100,36 @@ static void bits_do_not_depend_on_threads(void) {
     }
 }
 
+/* Few random problems are large enough for it. */
+static void thin_layers_by_winograd_keep_every_contract(void) {
+    for (int uses = 0, round = 0; uses < 60; round++, tensors_free()) {
+        CU_ASSERT_FATAL(round < 3000);
+        const struct deconv d = deconv_random(DECONV_THIN, 2e7);
+        if (d.rank == 1 || d.kernel[d.rank - 2] <= d.stride[d.rank - 2]) continue;
+        struct test_call call = random_call(&d, one_in(4) ? F16 : F32);
+        if (one_in(3)) call.inputs[3] = tensor_random(F32, d.rank + 2, d.y_shape, random_layout());
+        if (one_in(3)) poison(call.inputs[random_int(0, 1)]);
+        CU_ASSERT_FATAL(call_succeeds(&call));
+        if (!strstr(call.log, "scatter_winograd")) continue;
+        uses++;
+        CU_ASSERT_FATAL(runs_right(&d, &call, one_in(3)));
+        const double *first = tensor_values(call.outputs[0]);
+        call.threads = 64, call.order = ORDER_REVERSED;
+        memset(call.outputs[0]->memory, 0xFF, call.outputs[0]->memory_bytes);
+        CU_ASSERT_FATAL(call_succeeds(&call) && tensor_matches(call.outputs[0], first, 0));
+    }
+}
+
 /* Long sums and three transformed axes are where Winograd's error is largest. */
 static void deep_layers_keep_the_accuracy(void) {
     struct deconv cases[] = {
         {.rank = 1, .in_channels = 2048, .in = {140}, .kernel = {4}},
         {.rank = 2, .in_channels = 1024, .in = {10, 10}, .kernel = {4, 4}},
         {.rank = 3, .in_channels = 256, .in = {4, 4, 8}, .kernel = {4, 4, 4}},
+        {.rank = 2, .in_channels = 1024, .out_channels = 3, .in = {26, 32}, .kernel = {6, 6}},
     };
     for (struct deconv *d = cases; d < cases + COUNT_OF(cases); d++) {
-        d->batch = 2, d->groups = 1, d->out_channels = 32;
+        d->batch = 2, d->groups = 1, d->out_channels += d->out_channels ? 0 : 32;
         for (int a = 0; a < d->rank; a++) d->stride[a] = 2, d->padding[a] = d->padding_end[a] = 1;
         deconv_set_shapes(d);
         struct test_call call = random_call(d, F32);
@@ -119,4 +140,4 @@ static void deep_layers_keep_the_accuracy(void) {
 
 TEST_MAIN(TEST(every_algorithm_matches_the_definition), TEST(epilogues_and_narrow_floats),
           TEST(non_finite_values_reach_only_their_cells), TEST(bits_do_not_depend_on_threads),
-          TEST(deep_layers_keep_the_accuracy))
+          TEST(thin_layers_by_winograd_keep_every_contract), TEST(deep_layers_keep_the_accuracy))

@@ -45,13 +45,12 @@ struct columns band_columns(const struct phase_axis *w, int64_t stride, int64_t 
 }
 
 struct product_shape band_product(const struct band *const bands[3], int64_t stride_w, struct columns columns) {
-    const struct product_kernels *kernels = product_kernels();
     struct product_shape shape = {
         .points = bands[0]->points * bands[1]->points * bands[2]->points,
         .pieces = bands[0]->pieces * bands[1]->pieces * bands[2]->pieces,
         .columns = bands[2]->phases == stride_w ? columns.cell : bands[2]->phases * columns.phase_stride,
     };
-    shape.panel = even_part(shape.columns, kernels->panel, kernels->lanes);
+    shape.panel = even_panel(shape.columns);
     shape.panels = ceil_div(shape.columns, shape.panel);
     return shape;
 }

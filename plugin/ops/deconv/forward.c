@@ -46,13 +46,13 @@ static const char *const samples[] = {
      "x_scale=0.02 x_zero_point=128 y_scale=0.5 y=:i8"),
 };
 
-enum algorithm { ALGORITHM_PHASE, ALGORITHM_SCATTER, ALGORITHM_DEPTHWISE };
+enum algorithm { ALGORITHM_PHASE, ALGORITHM_SCATTER, ALGORITHM_SCATTER_WINOGRAD, ALGORITHM_DEPTHWISE };
 
 struct job {
     struct problem p;
     enum algorithm algorithm;
     struct phase_plan phase;
-    struct scatter_plan scatter;
+    struct scatter_plan scatter, scatter_winograd;
     struct depthwise_plan depthwise;
 };
 
@@ -113,15 +113,20 @@ static bool schedule(struct call *call, void *argument) {
     take_views(call, &job->p);
     const bool constant = input_is_constant(call, IN_WEIGHT);
     scatter_choose(p, &job->scatter);
-    job->phase.cycles = job->depthwise.cycles = IMPOSSIBLE;
+    job->phase.cycles = job->depthwise.cycles = job->scatter_winograd.cycles = IMPOSSIBLE;
     if (job->scatter.cycles > 0) {
         phase_choose(p, constant, &job->phase);
         depthwise_choose(p, &job->depthwise);
+        scatter_choose_winograd(p, &job->scatter_winograd);
     }
-    const double cycles = fmin(job->depthwise.cycles, fmin(job->phase.cycles, job->scatter.cycles));
+    const double estimates[] = {[ALGORITHM_DEPTHWISE] = job->depthwise.cycles,
+                                [ALGORITHM_PHASE] = job->phase.cycles,
+                                [ALGORITHM_SCATTER] = scatter_shared_cycles(p, &job->scatter),
+                                [ALGORITHM_SCATTER_WINOGRAD] = scatter_shared_cycles(p, &job->scatter_winograd)};
     job->algorithm = ALGORITHM_SCATTER;
-    if (cycles == job->phase.cycles) job->algorithm = ALGORITHM_PHASE;
-    if (cycles == job->depthwise.cycles) job->algorithm = ALGORITHM_DEPTHWISE;
+    for (enum algorithm other = 0; other < COUNT_OF(estimates); other++)
+        if (estimates[other] < estimates[job->algorithm]) job->algorithm = other;
+    const double cycles = estimates[job->algorithm];
     if (!constant && cycles > MIN_CYCLES_TO_HASH) {
         struct phase_plan packed;
         phase_choose(p, true, &packed);
@@ -139,6 +144,12 @@ static bool schedule(struct call *call, void *argument) {
         call->algorithm = "depthwise";
         call->worker_bytes = job->depthwise.scratch_floats * sizeof(float);
         call->max_workers = job->depthwise.tiles;
+    } else if (job->algorithm == ALGORITHM_SCATTER_WINOGRAD) {
+        scatter_divide(p, call->context.concurrency, &job->scatter_winograd);
+        scatter_divide(p, 1, &job->scatter);
+        call->algorithm = "scatter_winograd";
+        call->worker_bytes = max64(job->scatter_winograd.scratch_floats, job->scatter.scratch_floats) * sizeof(float);
+        call->max_workers = job->scatter_winograd.tiles;
     } else {
         scatter_divide(p, call->context.concurrency, &job->scatter);
         call->algorithm = scatter_names[job->scatter.form];
@@ -160,7 +171,9 @@ static bool run(struct call *call, void *argument) {
     p->bias = bias;
     if (is_integer(p)) quantized_load(call, bias + table_floats(p), table_floats(p), p);
 
-    if (job->algorithm == ALGORITHM_SCATTER) scatter_run(call, p, &job->scatter);
+    if (job->algorithm == ALGORITHM_SCATTER ||
+        (job->algorithm == ALGORITHM_SCATTER_WINOGRAD && !scatter_run(call, p, &job->scatter_winograd)))
+        scatter_run(call, p, &job->scatter);
     if (job->algorithm == ALGORITHM_DEPTHWISE) depthwise_run(call, p, &job->depthwise);
     return job->algorithm != ALGORITHM_PHASE ||
            phase_run(call, p, &job->phase, input_is_constant(call, IN_WEIGHT) ? NULL : bias + all_table_floats(p));

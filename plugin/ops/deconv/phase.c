@@ -108,11 +108,13 @@ static void multiply_lines(const struct phase_tile *t, struct product product, c
     }
 }
 
-/* `product` has A and B of the first point, and its columns start at `first`. */
-static void multiply_panels(const struct phase_tile *t, const struct product_shape *shape, const struct points *points,
+/* `product` has A and B of the first point, and its columns start at `first`. Returns false if a transform may
+ * have given a sum that is not finite. */
+static bool multiply_panels(const struct phase_tile *t, const struct product_shape *shape, const struct points *points,
                             struct product product, int64_t first) {
     const struct points products = lay_out_points(&t->window, 1, shape->panel, t->scratch + t->plan->at_products);
     const int64_t end = first + (t->in_y ? t->window.bands[2]->phases * t->columns.phase_stride : shape->columns);
+    bool finite = true;
     product.c_row = products.row;
     for (int64_t column = first; column < end; column += shape->panel) {
         const struct stage sums = sums_from(t, column);
@@ -125,8 +127,9 @@ static void multiply_panels(const struct phase_tile *t, const struct product_sha
             else multiply_lines(t, product, &sums);
         }
         if (shape->points > 1)
-            transform_cells(&t->window, TRANSFORM_COMBINE, &products, &sums, product.n, t->bias + column);
+            finite &= transform_cells(&t->window, TRANSFORM_COMBINE, &products, &sums, product.n, t->bias + column);
     }
+    return finite;
 }
 
 static void multiply_directly(struct run *run, const struct phase_tile *t, struct product product) {
@@ -136,16 +139,10 @@ static void multiply_directly(struct run *run, const struct phase_tile *t, struc
                        [w->cells.count[DIM_C] < t->plan->block];
     /* One more row, of padding alone, gives what the zero point adds to each sum. */
     if (w->padding) memset((float *)product.a + product.m++ * product.k, w->padding, product.k * sizeof(float));
-    if (matmul && product.a_row == product.k) {
-        const int64_t rows = t->plan->operand == DTYPE_F32 ? product.m / 32 * 32 : product.m;
-        if (!matmul_run(matmul, &(struct matmul_operands){rows, product.a, product.b, product.bias, product.c,
-                                                          t->scratch + t->plan->at_matmul}))
-            run->out_of_memory = true;
-        product.m -= rows;
-        product.a += rows * product.a_row;
-        product.c += rows * product.c_row;
-    }
-    product_kernels()->multiply(&product);
+    if (!matmul) product_kernels()->multiply(&product);
+    else if (!matmul_run(matmul, &(struct matmul_operands){product.m, product.a, product.b, product.bias, product.c,
+                                                           t->scratch + t->plan->at_matmul}))
+        run->out_of_memory = true;
 }
 
 /* Whether the tile can write y itself: nothing is cropped, and each panel's columns are contiguous there. */
@@ -153,7 +150,7 @@ static bool fits_in_y(struct phase_tile *t, const struct sums *sums) {
     const struct problem *p = t->p;
     struct window *w = &t->window;
     const int64_t channels = w->cells.count[DIM_C], stride = p->g.axes[2].stride;
-    if (!sums_can_go_in_place(p) || t->plan->uses_matmul || t->columns.phase_stride != channels ||
+    if (!sums_can_go_in_place(p) || uses_matmul(t->plan) || t->columns.phase_stride != channels ||
         box_pixels(&sums->box) != box_pixels(&w->cells) * stride)
         return false;
     for (w->bands[2] = w->axes[2].bands; w->bands[2] < w->axes[2].bands + w->axes[2].band_count; w->bands[2]++) {
@@ -185,7 +182,7 @@ static void rescale_sums(const struct phase_tile *t, const struct sums *sums) {
                                                      t->p->y.dtype == DTYPE_I32 ? NULL : scales, t->bias, false});
 }
 
-/* Returns whether it multiplied only what the definition does. */
+/* Returns true if the sums need no check: they are finite, or only what the definition multiplies went into them. */
 static bool multiply_bands(struct run *run, struct phase_tile *t, bool has_points, struct upcoming *upcoming) {
     const struct problem *p = t->p;
     const struct phase_plan *plan = t->plan;
@@ -193,17 +190,17 @@ static bool multiply_bands(struct run *run, struct phase_tile *t, bool has_point
     const float *weights = run->pack + phase_pack_offset(p, plan, t->group, t->phases, w->cells.start[DIM_C]);
     float *room = t->scratch + plan->at_points;
     /* A narrow product runs past its last row, which only the end of the input allows. */
-    const bool may_borrow = plan->operand == DTYPE_F32 || box_pixels(&w->cells) == box_pixels(&w->input);
-    bool exact = !p->unfolded || !folding_pads(p->unfolded);
+    const bool may_borrow = !uses_matmul(plan) || box_pixels(&w->cells) == box_pixels(&w->input);
+    bool exact = true;
     for (int b = 0; b < plan->axes[2].band_count; b++) {
         w->bands[2] = &plan->axes[2].bands[b];
         const struct product_shape shape = band_product(w->bands, p->g.axes[2].stride, t->columns);
         struct points points = lay_out_points(w, shape.pieces, plan->words, room);
         room += shape.points * points.point + phase_spare_rows(plan) * points.row;
-        if (!may_borrow || !borrow_points(w, &points)) {
-            exact = false;
-            if (!has_points) spread_input(w, &points);
-        }
+        const bool borrowed = may_borrow && borrow_points(w, &points);
+        if (!borrowed && !has_points) spread_input(w, &points);
+        /* One such sum sends a whole folded problem another way, so there the check must not depend on the box. */
+        if (shape.points == 1) exact &= p->unfolded ? borrowed && !folding_pads(p->unfolded) : !reads_padding(w);
         const int64_t first = w->bands[2]->first_phase * t->columns.phase_stride, k = shape.pieces * plan->words;
         struct product product = {.m = points.rows,
                                   .n = shape.columns,
@@ -219,7 +216,7 @@ static bool multiply_bands(struct run *run, struct phase_tile *t, bool has_point
         weights += shape.panels * shape.panel * shape.points * k;
         product.depth = shape.points > 1 ? 128 : 256;
         if (shape.points > 1 || t->in_y) {
-            multiply_panels(t, &shape, &points, product, first);
+            exact &= multiply_panels(t, &shape, &points, product, first);
             continue;
         }
         product.bias = is_integer(p) ? NULL : t->bias + first;
@@ -294,17 +291,18 @@ bool phase_run(struct call *call, const struct problem *p, const struct phase_pl
     /* From the last-level cache, the CPU's own prefetching serves long runs of whole pixels better. */
     run.prefetches =
         !view_is_channels_last(&p->y) || view_elements(&p->x) * p->x.item + view_elements(&p->y) * p->y.item > 20 << 20;
-    run.out_of_memory = plan->uses_matmul && !matmuls_acquire(p, plan, &run.matmuls);
+
+    run.out_of_memory = uses_matmul(plan) && !matmuls_acquire(p, plan, &run.matmuls);
     if (run.pack && !run.out_of_memory) {
         for (int w = 0; w < call->workers; w++) {
             ((struct held *)worker_scratch(call, w))->box = -1;
-            if (plan->uses_matmul) matmul_open_scratch(worker_scratch(call, w) + plan->at_matmul);
+            if (uses_matmul(plan)) matmul_open_scratch(worker_scratch(call, w) + plan->at_matmul);
         }
         call_parallel(call, plan->tiles, run_tile, &run);
-        for (int w = 0; plan->uses_matmul && w < call->workers; w++)
+        for (int w = 0; uses_matmul(plan) && w < call->workers; w++)
             matmul_close_scratch(worker_scratch(call, w) + plan->at_matmul);
     }
-    if (plan->uses_matmul) matmuls_release(&run.matmuls);
+    if (uses_matmul(plan)) matmuls_release(&run.matmuls);
     if (run.out_of_memory)
         return call_fail(call, TENON_NO_MEMORY, "oneDNN cannot allocate what a matrix product needs");
     return run.pack && !run.non_finite;

@@ -19,8 +19,8 @@ struct phase_plan {
      * channels, and so through the same code. */
     enum dtype operand;
     int64_t words; /* of one pixel's input channels */
-    bool winograd, x_in_place, uses_matmul;
-    double cycles;
+    bool winograd, x_in_place;
+    double cycles, box_stream_cycles; /* of the call, and of one box's pass over the weights */
     int64_t pack_floats, tiles;
     int64_t pack_rows; /* words that one task packs */
 
@@ -28,18 +28,28 @@ struct phase_plan {
     int64_t at_input, at_points, at_products, at_sums, at_spare, at_tables, at_taps, at_redo, at_matmul, scratch_floats;
 };
 
+/* oneDNN does the narrow products. */
+static inline bool uses_matmul(const struct phase_plan *plan) {
+    return plan->operand != DTYPE_F32;
+}
+
 static inline int64_t channels_per_word(const struct phase_plan *plan) {
     return 4 / dtype_bytes(plan->operand);
 }
 
+/* What it costs to set a tile up. */
+static inline double tile_cycles(const struct phase_plan *plan) {
+    return uses_matmul(plan) ? 15000 : 2000;
+}
+
 /* oneDNN's products may run this far past the last row. */
 static inline int64_t phase_spare_rows(const struct phase_plan *plan) {
-    return plan->uses_matmul ? MATMUL_ROWS : 0;
+    return uses_matmul(plan) ? MATMUL_ROWS : 0;
 }
 
 static inline const char *phase_name(const struct phase_plan *plan) {
     if (plan->winograd) return "phase_winograd";
-    return plan->uses_matmul ? "phase_onednn" : "phase_direct";
+    return uses_matmul(plan) ? "phase_onednn" : "phase_direct";
 }
 
 /* ---- phase_choose.c ---- */

@@ -77,7 +77,7 @@ static int64_t choose_rows(const struct geometry *g, const struct phase_plan *pl
     const double floats = words + (plan->winograd ? points * 64 : 0) + 2 * cells * (double)cell;
     const int64_t least = pack_bytes > 12e6 ? 48 : pack_bytes > 600e3 || g->in_channels < 64 ? 24 : 18;
     if (plan->operand != DTYPE_F32) return 256;
-    return clamp64((int64_t)(150000 / floats) / 6 * 6, plan->winograd ? least : 2 * least, 192);
+    return clamp64((int64_t)(150000 / floats) / 6 * 6, plan->winograd ? least : 2 * least, plan->winograd ? 192 : 384);
 }
 
 /* Weights that are packed per call may take about the memory of a reordered copy of each tensor, as other libraries
@@ -115,7 +115,8 @@ static void estimate(const struct problem *p, bool constant, struct phase_plan *
     cycles += images * all.outputs * out_vectors * (1.5 + (all.passes ? 2 + 1.2 * all.passes : 0));
     cycles += (double)view_elements(&p->y) / (double)lanes * copy_cycles(&p->y, true);
     if (!plan->x_in_place) cycles += (double)view_elements(&p->x) / (double)lanes * copy_cycles(&p->x, true);
-    cycles += tiles * (plan->operand == DTYPE_F32 ? 2000 : 15000);
+    plan->box_stream_cycles = streaming_cycles(pack_bytes, pack_bytes);
+    cycles += tiles * tile_cycles(plan);
     if (!constant)
         cycles +=
             (double)view_elements(&p->weight) / (double)lanes * 10 + pack_vectors * (5 + all.passes) + 3000 * groups;
@@ -137,7 +138,9 @@ static void choose_axis(const struct geometry *g, int a, int points, struct phas
             if (trial.points > points || trial.outputs != outputs) break;
             if (g->rank == 1 && (trial.points == 4 || trial.points == 6 || trial.points == 7)) continue;
             const struct tally sum = tally_axis(g, &trial);
-            const double cycles = sum.multiplies * (double)g->out_channels / 2 + sum.inputs * 6;
+            double cycles = sum.multiplies * (double)g->out_channels / 2 + sum.inputs * 6;
+            /* A long signal's added cell does not count, or its length would decide between two packed forms. */
+            if (g->rank == 1 && axis->in > SHORT_AXIS) cycles *= (double)axis->in / (double)trial.cells;
             if (cycles >= least) continue;
             least = cycles;
             *best = trial;
@@ -162,9 +165,7 @@ static bool applies(const struct problem *p) {
 /* Starts from the largest transforms and takes a point at a time from the axis that has most. */
 static void choose_f32(const struct problem *p, bool constant, struct phase_plan *plan) {
     const struct geometry *g = &p->g;
-    struct phase_plan trial = {.words = g->in_channels,
-                               .x_in_place = !p->unfolded && is_f32_by_pixel(&p->x) &&
-                                             g->in_channels % product_kernels()->lanes == 0};
+    struct phase_plan trial = {.words = g->in_channels, .x_in_place = !p->unfolded && is_f32_by_pixel(&p->x)};
     for (int a = 0; a < 3; a++) choose_axis(g, a, g->rank == 1 ? WINOGRAD_MAX_POINTS : 6, &trial.axes[a]);
     for (;;) {
         double gain = 1;
@@ -207,7 +208,7 @@ void phase_choose(const struct problem *p, bool constant, struct phase_plan *pla
     if (!applies(p)) return;
     if (!is_integer(p)) choose_f32(p, constant, plan);
 
-    struct phase_plan trial = {.operand = native_operand(p), .uses_matmul = true};
+    struct phase_plan trial = {.operand = native_operand(p)};
     if (trial.operand != DTYPE_F32) {
         trial.words = round_up(ceil_div(p->g.in_channels, channels_per_word(&trial)), MATMUL_WORDS);
         for (int a = 0; a < 3; a++) choose_axis(&p->g, a, 1, &trial.axes[a]);
@@ -217,8 +218,4 @@ void phase_choose(const struct problem *p, bool constant, struct phase_plan *pla
             has_matmuls(p, &trial))
             *plan = trial;
     }
-    /* In f32, oneDNN is as fast as our kernel on long sums over many rows that are in cache, and slower on the rest. */
-    if (plan->operand == DTYPE_F32 && plan->cycles < IMPOSSIBLE && !plan->winograd && !plan->x_in_place &&
-        plan->words >= 1024 && plan->cycles > 1e7)
-        plan->uses_matmul = has_matmuls(p, plan);
 }

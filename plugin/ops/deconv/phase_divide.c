@@ -1,11 +1,16 @@
 /* The size of the phase algorithm's tiles, and the layout of a worker's scratch. */
 #include "plugin/ops/deconv/phase.h"
 
+#include <math.h>
+
 enum { MAX_SCRATCH_FLOATS = 2 << 20 };
 
+static int64_t tiles_per_box(const struct geometry *g, const struct phase_plan *plan) {
+    return g->groups * g->axes[0].stride * g->axes[1].stride * ceil_div(g->out_channels, plan->block);
+}
+
 static void count_tiles(const struct geometry *g, struct phase_plan *plan) {
-    plan->tiles = ceil_div(g->batch, plan->images) * g->groups * g->axes[0].stride * g->axes[1].stride *
-                  ceil_div(g->out_channels, plan->block);
+    plan->tiles = ceil_div(g->batch, plan->images) * tiles_per_box(g, plan);
     for (int a = 0; a < 3; a++) plan->tiles *= ceil_div(plan->axes[a].cells, plan->axes[a].box);
 }
 
@@ -41,35 +46,75 @@ static void lay_out_scratch(const struct problem *p, struct phase_plan *plan) {
     plan->at_tables = take_floats(&used, 2 * cell);
     plan->at_taps = take_floats(&used, p->unfolded ? 0 : g->in_channels * plan->block);
     plan->at_redo = take_floats(&used, plan->operand == DTYPE_BF16 && !p->unfolded ? pixels * g->in_channels : 0);
-    plan->at_matmul = take_floats(&used, plan->uses_matmul ? MATMUL_SCRATCH_FLOATS : 0);
+    plan->at_matmul = take_floats(&used, uses_matmul(plan) ? MATMUL_SCRATCH_FLOATS : 0);
     plan->scratch_floats = used;
 }
 
-/* Halves the outermost dimension of the box, unless it has fewer than `least` rows. */
-static bool halve_box(struct phase_plan *plan, int64_t least) {
-    int64_t *size = &plan->images, unit = 1, rows = plan->images;
-    for (int a = 0; a < 3; a++) {
-        rows *= plan->axes[a].box / plan->axes[a].outputs;
-        if (*size > unit) continue;
+/* Cuts the image into about `growth` times as many boxes, on the outermost dimension that allows it. */
+static bool shrink_box(const struct geometry *g, double growth, struct phase_plan *plan) {
+    int64_t *size = &plan->images, total = g->batch, unit = 1;
+    for (int a = 0; a < 3 && *size <= unit; a++) {
         size = &plan->axes[a].box;
+        total = plan->axes[a].cells;
         unit = plan->axes[a].outputs;
     }
-    if (rows < least) return false;
-    *size = round_up(ceil_div(*size, 2), unit);
+    if (*size <= unit) return false;
+    const int64_t parts = (int64_t)ceil((double)ceil_div(total, *size) * growth);
+    *size = min64(round_up(ceil_div(total, parts), unit), *size - unit);
     return true;
+}
+
+/* The part of the work that a box holds. */
+static double box_share(const struct geometry *g, const struct phase_plan *plan) {
+    double share = (double)plan->images / (double)g->batch;
+    for (const struct phase_axis *axis = plan->axes; axis < plan->axes + 3; axis++)
+        share *= (double)axis->box / (double)round_up(axis->cells, axis->outputs);
+    return share;
+}
+
+/* The heaviest of a box's tiles over their mean: phases differ in their taps, and the last block may be short. */
+static double tile_skew(const struct geometry *g, const struct phase_plan *plan) {
+    double skew = (double)round_up(g->out_channels, plan->block) / (double)g->out_channels;
+    for (int a = 0; a < 2; a++) {
+        const struct phase_axis *axis = &plan->axes[a];
+        double most = 0, all = 0;
+        for (const struct band *band = axis->bands; band < axis->bands + axis->band_count; band++) {
+            const double rows = (double)(band->pieces * band->points) / band->outputs;
+            most = fmax(most, rows);
+            all += rows * (double)band->phases;
+        }
+        skew *= most * (double)g->axes[a].stride / all;
+    }
+    return skew;
+}
+
+/* Of the boxes that are no larger, takes the one with which the busiest worker ends first. */
+static void balance(const struct geometry *g, int64_t workers, struct phase_plan *plan) {
+    const double per_box = (double)tiles_per_box(g, plan), skew = tile_skew(g, plan);
+    double least = IMPOSSIBLE;
+    for (struct phase_plan trial = *plan;;) {
+        const double tile =
+            overlapped(plan->cycles * box_share(g, &trial), plan->box_stream_cycles) / per_box + tile_cycles(plan);
+        const double cycles = tile * fmax((double)ceil_div(trial.tiles, workers), skew);
+        /* Idle workers are worth more than the estimate's last per cents. */
+        if (cycles < (plan->tiles < workers ? 1.25 : 0.98) * least) {
+            least = cycles;
+            *plan = trial;
+        }
+        if (trial.tiles >= 8 * workers || tile < 8 * tile_cycles(plan) || !shrink_box(g, 1.1, &trial)) return;
+        count_tiles(g, &trial);
+    }
 }
 
 void phase_divide(const struct problem *p, int64_t workers, struct phase_plan *plan) {
     plan->images = shape_box(plan->axes, p->g.batch, plan->rows);
     do lay_out_scratch(p, plan);
-    while (plan->scratch_floats > MAX_SCRATCH_FLOATS && halve_box(plan, 2));
+    while (plan->scratch_floats > MAX_SCRATCH_FLOATS && shrink_box(&p->g, 2, plan));
     plan->scratch_floats = max64(plan->scratch_floats, phase_pack_scratch(p, plan));
     plan->pack_floats = phase_pack_offset(p, plan, p->g.groups, (int64_t[]){0, 0}, 0);
+    count_tiles(&p->g, plan);
 
-    /* With our own product no sum depends on the box, so it may shrink, within the same scratch, until every worker
-     * has tiles. oneDNN makes no such promise. */
-    if (plan->uses_matmul) workers = 2;
-    do count_tiles(&p->g, plan);
-    while (workers > 1 && plan->tiles < 3 * workers && plan->tiles % workers != 0 &&
-           plan->cycles / (double)plan->tiles > 30e3 && halve_box(plan, plan->tiles < workers ? 6 : 32));
+    /* With our own product no sum depends on the box, so it may shrink, within the same scratch, to suit the workers.
+     * oneDNN makes no such promise. */
+    if (workers > 1 || uses_matmul(plan)) balance(&p->g, uses_matmul(plan) ? 2 : workers, plan);
 }

@@ -21,14 +21,18 @@ struct points lay_out_points(const struct window *w, int64_t pieces, int64_t wor
     return points;
 }
 
+bool reads_padding(const struct window *w) {
+    for (int a = 0; a < 3; a++)
+        if (input_of(w, a, 0, 0) < 0 ||
+            input_of(w, a, w->cells.count[DIM_D + a], w->bands[a]->pieces - 1) > w->input.count[DIM_D + a])
+            return true;
+    return false;
+}
+
 bool borrow_points(const struct window *w, struct points *points) {
     float *data = w->source.data;
-    for (int a = 0; a < 3; a++) {
-        const int64_t first = input_of(w, a, 0, 0);
-        if (w->bands[a]->taps != 1 || first < 0 || first + w->cells.count[DIM_D + a] > w->input.count[DIM_D + a])
-            return false;
-        data += first * w->source.stride[DIM_D + a];
-    }
+    if (w->bands[0]->taps != 1 || w->bands[1]->taps != 1 || w->bands[2]->taps != 1 || reads_padding(w)) return false;
+    for (int a = 0; a < 3; a++) data += input_of(w, a, 0, 0) * w->source.stride[DIM_D + a];
     const int64_t row = points->rows > 1 ? stage_pixel_stride(&w->source, &w->cells) : points->row;
     if (row == 0) return false;
     points->data = data;
@@ -77,7 +81,7 @@ void spread_input(const struct window *w, const struct points *points) {
     }
 }
 
-void transform_cells(const struct window *w, enum transform_kind kind, const struct points *points,
+bool transform_cells(const struct window *w, enum transform_kind kind, const struct points *points,
                      const struct stage *cells, int64_t channels, const float *bias) {
     const struct band *const *bands = w->bands;
     const bool to_cells = kind == TRANSFORM_COMBINE;
@@ -95,6 +99,7 @@ void transform_cells(const struct window *w, enum transform_kind kind, const str
                              : (struct transform_axis){n, m, 0, m, cell, point};
     }
     const struct box tiles = {.count = {[DIM_D] = points->counts[0], points->counts[1]}};
+    bool finite = true;
     struct stage corners = *cells;
     for (int a = 0; a < 2; a++) corners.stride[DIM_D + a] *= bands[a]->outputs;
     for (int64_t line = 0; line < points->rows / across; line++) {
@@ -102,6 +107,7 @@ void transform_cells(const struct window *w, enum transform_kind kind, const str
         float *row = points->data + line * across * points->row;
         t.from = to_cells ? row : corner;
         t.to = to_cells ? corner : row;
-        winograd_kernels()->transform(&t);
+        finite &= winograd_kernels()->transform(&t);
     }
+    return finite;
 }

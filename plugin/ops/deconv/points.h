@@ -34,13 +34,17 @@ struct points {
 
 struct points lay_out_points(const struct window *w, int64_t pieces, int64_t words, float *data);
 
+/* Whether direct bands read any pixel outside the input. */
+bool reads_padding(const struct window *w);
+
 /* With one tap on every axis, the source may serve as it is. */
 bool borrow_points(const struct window *w, struct points *points);
 
 void spread_input(const struct window *w, const struct points *points);
 
-/* Between points and a stage of the cells: COMBINE writes the cells, with the bias, and EVALUATE reads them. */
-void transform_cells(const struct window *w, enum transform_kind kind, const struct points *points,
+/* Between points and a stage of the cells: COMBINE writes the cells, with the bias, and EVALUATE reads them.
+ * Returns what the transform does. */
+bool transform_cells(const struct window *w, enum transform_kind kind, const struct points *points,
                      const struct stage *cells, int64_t channels, const float *bias);
 
 #endif

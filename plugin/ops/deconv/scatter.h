@@ -6,8 +6,10 @@
 
 #include "plugin/ops/deconv/problem.h"
 
-/* The most input that a product prefetches for the next. */
-enum { SCATTER_PREFETCH_FLOATS = 48 << 10 };
+enum {
+    SCATTER_PREFETCH_FLOATS = 48 << 10, /* the most input that a product prefetches for the next */
+    SCATTER_CHUNK = 64                  /* input channels whose Winograd points are held at once */
+};
 
 /* What lies along a vector. */
 enum scatter_form {
@@ -16,9 +18,18 @@ enum scatter_form {
     SCATTER_CHANNELS /* products [pixel][tap][channel]; sums by pixel */
 };
 
+/* F(outputs, taps) on H, for the pixel form. It adds up each phase's taps, so the tiles see an H axis whose kernel is
+ * its stride, and whose inputs are the cells from `first_cell` on. Without it, outputs = points = 1. */
+struct winograd_rows {
+    int outputs, taps, points;
+    int64_t first_cell;
+};
+
 /* A tile is a box of the output. Its sums take their terms in the order of the input, whatever the box. */
 struct scatter_plan {
     enum scatter_form form;
+    struct winograd_rows rows;
+    struct geometry g;  /* as the tiles see it */
     int64_t size[DIMS]; /* of a tile; channels are those of one group */
     int64_t groups;     /* in a tile */
     int64_t taps[3];    /* in one product */
@@ -29,11 +40,15 @@ struct scatter_plan {
     int64_t tiles;
 
     /* Offsets into a worker's scratch, in floats. */
-    int64_t at_input, at_weights, at_products, at_sums, at_spare, scratch_floats;
+    int64_t at_input, at_weights, at_points, at_products, at_combined, at_sums, at_spare, scratch_floats;
 };
 
 /* scatter_plan.c */
 void scatter_choose(const struct problem *p, struct scatter_plan *plan);
+/* Sets `cycles` to IMPOSSIBLE if the method does not apply. */
+void scatter_choose_winograd(const struct problem *p, struct scatter_plan *plan);
+/* For ranking: the cycles with what it costs to cut a few large tiles for two workers, as their inputs overlap. */
+double scatter_shared_cycles(const struct problem *p, const struct scatter_plan *plan);
 void scatter_divide(const struct problem *p, int64_t workers, struct scatter_plan *plan);
 
 /* The floats that a tile's sums keep on each side of W, so that whole rows of taps can be added. */
@@ -41,10 +56,29 @@ static inline int64_t scatter_margin(const struct scatter_plan *plan) {
     return plan->form == SCATTER_PIXELS ? 0 : plan->taps[2] - 1;
 }
 
+/* Tiles are cut as if the output began this much sooner, so that they hold whole Winograd tiles. */
+static inline int64_t scatter_shift(const struct scatter_plan *plan, int a) {
+    return a == 1 && plan->rows.points > 1 ? plan->g.axes[1].pad : 0;
+}
+
+/* Distances between channels, and between points, that do not share cache sets. */
+static inline int64_t scatter_plane(int64_t pixels) {
+    return round_up(pixels, 16) | 16;
+}
+
+static inline int64_t scatter_point(int64_t channels, int64_t plane) {
+    return channels * plane | 16;
+}
+
+static inline bool winograd_rows_read_in_place(const struct problem *p) {
+    return p->x.dtype == DTYPE_F32 && p->x.block == 1 && p->x.stride[DIM_W] == 1;
+}
+
 /* Whether products can read x where it lies, as far as its channels go. */
 bool scatter_reads_in_place(const struct problem *p, enum scatter_form form);
 
-/* scatter.c */
-void scatter_run(struct call *call, const struct problem *p, const struct scatter_plan *plan);
+/* scatter.c. Winograd's method carries a NaN or an infinity to cells that the definition does not. If it meets one it
+ * returns false, and leaves y to a plan without it. */
+bool scatter_run(struct call *call, const struct problem *p, const struct scatter_plan *plan);
 
 #endif

@@ -1,6 +1,9 @@
 /* The form and the tiles of the scatter algorithm. */
 #include "plugin/ops/deconv/scatter.h"
 
+#include "plugin/kernels/winograd.h"
+
+#include <math.h>
 #include <stdlib.h>
 
 /* In floats: sums, products and staged weights share the second-level cache. */
@@ -34,15 +37,18 @@ static int64_t product_columns(const struct scatter_plan *plan) {
     return plan->size[DIM_C] * plan->taps[0] * plan->taps[1] * plan->taps[2];
 }
 
-static void count_tiles(const struct geometry *g, struct scatter_plan *plan) {
+static void count_tiles(struct scatter_plan *plan) {
+    const struct geometry *g = &plan->g;
     plan->tiles = ceil_div(g->batch, plan->size[DIM_N]) * ceil_div(g->groups, plan->groups) *
                   ceil_div(g->out_channels, plan->size[DIM_C]);
-    for (int a = 0; a < 3; a++) plan->tiles *= ceil_div(g->axes[a].out, plan->size[DIM_D + a]);
+    for (int a = 0; a < 3; a++) plan->tiles *= ceil_div(g->axes[a].out + scatter_shift(plan, a), plan->size[DIM_D + a]);
 }
 
-/* On W a tile of the pixel form holds whole cells, unless the stride is longer than the tile. */
-static int64_t unit_of(const struct axis *axis, int64_t size) {
-    return size >= axis->stride ? axis->stride : 1;
+/* A tile holds whole cells, unless the stride is longer than it is, and always whole Winograd tiles. */
+static int64_t unit_of(const struct scatter_plan *plan, int a, int64_t size) {
+    const int64_t stride = plan->g.axes[a].stride;
+    if (a == 1 && plan->rows.points > 1) return stride * plan->rows.outputs;
+    return size >= stride ? stride : 1;
 }
 
 /* Few pixels stream the weights along their rows, and few columns the input along its own. */
@@ -53,7 +59,8 @@ static int choose_depth(const struct scatter_plan *plan, int64_t pixels) {
 }
 
 static void shape_tile(const struct problem *p, struct scatter_plan *plan) {
-    const struct geometry *g = &p->g;
+    const struct geometry *g = &plan->g;
+    const bool winograd = plan->rows.points > 1;
     /* Taps that are far apart share few inputs, so they go one at a time. */
     int64_t taps = 1, pixels = g->batch;
     for (int a = 2; a >= 0; a--) {
@@ -63,10 +70,11 @@ static void shape_tile(const struct problem *p, struct scatter_plan *plan) {
         pixels *= axis->in;
     }
     /* Few pixels leave room for long rows of weights, which stream best. */
-    const int64_t columns = pixels <= 64 && plan->form != SCATTER_PIXELS ? 1024 : 384;
-    const int64_t channels = max64(min64(columns, WEIGHT_FLOATS / max64(g->in_channels, 1)) / taps, 1);
+    const int64_t columns = winograd ? 128 : pixels <= 64 && plan->form != SCATTER_PIXELS ? 1024 : 384;
+    const int64_t channels =
+        max64(min64(columns, WEIGHT_FLOATS / max64(g->in_channels * plan->rows.points, 1)) / taps, 1);
     plan->size[DIM_C] = min64(even_part(g->out_channels, channels, channels < 16 ? 1 : 16), g->out_channels);
-    plan->groups = plan->size[DIM_C] < g->out_channels || p->integers.has_weight_zero_points
+    plan->groups = plan->size[DIM_C] < g->out_channels || p->integers.has_weight_zero_points || winograd
                        ? 1
                        : even_part(g->groups, 16 / max64(min64(g->in_channels, g->out_channels), 1), 1);
 
@@ -77,7 +85,8 @@ static void shape_tile(const struct problem *p, struct scatter_plan *plan) {
         int64_t rows = 1;
         for (int b = 0; b < a; b++) rows *= min64(g->axes[b].out, 4 * plan->taps[b]);
         const int64_t most = max64(room / rows, min64(4 * plan->taps[a], 4096));
-        plan->size[DIM_D + a] = even_part(axis->out, most, unit_of(axis, min64(most, axis->out)));
+        plan->size[DIM_D + a] =
+            even_part(axis->out + scatter_shift(plan, a), most, unit_of(plan, a, min64(most, axis->out)));
         room = max64(room / plan->size[DIM_D + a], 1);
     }
     plan->size[DIM_N] = even_part(g->batch, room, 1);
@@ -85,24 +94,36 @@ static void shape_tile(const struct problem *p, struct scatter_plan *plan) {
     plan->pixels = clamp64(WEIGHT_FLOATS / max64(g->in_channels * plan->groups, 1), 1, plan->pixels);
     if (plan->form != SCATTER_PIXELS && pixels > 256)
         plan->pixels = min64(plan->pixels, max64(SCATTER_PREFETCH_FLOATS / max64(g->in_channels, 1), 48));
-    plan->weight_in_place = weight_fits(p, plan);
+    if (winograd) plan->pixels = clamp64(PRODUCT_FLOATS / 2 / product_columns(plan), 64, 192);
+    plan->weight_in_place = !winograd && weight_fits(p, plan);
     plan->depth = choose_depth(plan, pixels);
-    count_tiles(g, plan);
+    count_tiles(plan);
+}
+
+/* Of spreading and combining that many strips, each a Winograd tile high. */
+static double transform_cycles(const struct problem *p, const struct scatter_plan *plan, double strips, int64_t width) {
+    const double in = (double)plan->g.in_channels, columns = (double)product_columns(plan),
+                 vectors = (double)ceil_div(width, product_kernels()->lanes);
+    const double staging = winograd_rows_read_in_place(p) ? 0 : copy_cycles(&p->x, false) * plan->rows.points;
+    return strips * ((3 * in + 2 * columns) * (vectors + 0.3) * plan->rows.points + in * vectors * staging + in + 200);
 }
 
 static void estimate(const struct problem *p, struct scatter_plan *plan) {
-    const struct geometry *g = &p->g;
+    const struct geometry *g = &plan->g;
+    const struct winograd_rows *rows = &plan->rows;
     const int64_t lanes = product_kernels()->lanes, columns = product_columns(plan),
                   width = inputs_for(&g->axes[2], plan->size[DIM_W], plan->taps[2]);
     double pixels = (double)plan->size[DIM_N], products = (double)(plan->tiles * plan->groups);
     for (int a = 0; a < 3; a++) {
-        pixels *= (double)inputs_for(&g->axes[a], plan->size[DIM_D + a], plan->taps[a]);
+        const bool apart = a == 1 && rows->points > 1;
+        pixels *= (double)inputs_for(&g->axes[a], plan->size[DIM_D + a], apart ? 1 : plan->taps[a]);
         products *= (double)ceil_div(g->axes[a].kernel, plan->taps[a]);
     }
-    const double in = (double)g->in_channels, calls = (double)ceil_div((int64_t)pixels, plan->pixels);
+    const double in = (double)g->in_channels, calls = (double)ceil_div((int64_t)pixels / rows->outputs, plan->pixels);
     double vectors, adds;
     if (plan->form == SCATTER_PIXELS) {
-        vectors = (double)columns * (pixels + calls * (double)lanes / 2) / (double)lanes;
+        vectors =
+            (double)(columns * rows->points) * (pixels / rows->outputs + calls * (double)lanes / 2) / (double)lanes;
         adds = (double)columns * pixels / (double)width * (double)(2 * ceil_div(width, lanes) + 3) +
                calls * 40 * (double)columns / (double)plan->size[DIM_C];
     } else {
@@ -110,16 +131,21 @@ static void estimate(const struct problem *p, struct scatter_plan *plan) {
         vectors = pixels * (double)ceil_div(columns, lanes) * (columns <= lanes ? 1.2 : 1);
         adds = pixels * (double)columns / (double)run * (double)(2 * ceil_div(run, lanes) + 5);
     }
-    const double weights = in * (double)columns, all_weights = (double)view_elements(&p->weight) * 4;
+    const double weights = in * (double)(columns * rows->points), all_weights = (double)view_elements(&p->weight) * 4;
     const bool by_pixel = plan->form != SCATTER_PIXELS, restaged = all_weights > weights * 4 * (double)plan->groups;
     double each = overlapped(vectors * (in * (all_weights > 600e3 ? 0.6 : 0.5) + 1.5),
                              streaming_cycles(weights * 4, all_weights)) +
                   adds + calls * 200;
-    if (!scatter_reads_in_place(p, plan->form)) each += pixels * in / (double)lanes * copy_cycles(&p->x, by_pixel);
+    if (rows->points > 1) each += transform_cycles(p, plan, pixels / (double)(rows->outputs * width), width);
+    else if (!scatter_reads_in_place(p, plan->form)) each += pixels * in / (double)lanes * copy_cycles(&p->x, by_pixel);
     const double staging = plan->weight_in_place ? 0 : weights / (double)lanes * 8;
     plan->cycles = products * (each + (restaged ? staging : 0)) + staging + (double)plan->tiles * 1000;
+    /* A tile with few of a channels-last y's channels writes only a part of each line. */
+    const int64_t run = plan->size[DIM_C] * plan->groups;
+    const double sparse =
+        view_is_channels_last(&p->y) ? fmax((double)min64(p->y.shape[DIM_C], 16) / (double)run, 1) : 1;
     plan->cycles += (double)view_elements(&p->y) / (double)lanes *
-                    (1 + (by_pixel ? 0 : 2) + copy_cycles(&p->y, plan->form == SCATTER_CHANNELS));
+                    (1 + (by_pixel ? 0 : 2) + sparse * copy_cycles(&p->y, plan->form == SCATTER_CHANNELS));
 }
 
 /* Weighing the algorithms would take longer than any of them. It is left with an estimate of zero. */
@@ -130,6 +156,7 @@ static bool is_tiny(const struct problem *p) {
 
 void scatter_choose(const struct problem *p, struct scatter_plan *plan) {
     const bool dilated = p->g.axes[2].dilation > 1;
+    *plan = (struct scatter_plan){.rows = {.outputs = 1, .points = 1}, .g = p->g};
     if (is_tiny(p)) {
         plan->form = dilated ? SCATTER_PIXELS : SCATTER_TAPS;
         shape_tile(p, plan);
@@ -137,48 +164,108 @@ void scatter_choose(const struct problem *p, struct scatter_plan *plan) {
     }
     const enum scatter_form last = dilated ? SCATTER_PIXELS : SCATTER_CHANNELS;
     for (enum scatter_form form = SCATTER_PIXELS; form <= last; form++) {
-        struct scatter_plan trial = {.form = form};
+        struct scatter_plan trial = {.form = form, .rows = plan->rows, .g = p->g};
         shape_tile(p, &trial);
         estimate(p, &trial);
         if (form == SCATTER_PIXELS || trial.cycles < plan->cycles) *plan = trial;
     }
 }
 
-/* Halves the dimension that costs least to cut. Returns false if none is worth cutting. */
-static bool halve_tile(const struct geometry *g, int64_t least_halos, struct scatter_plan *plan) {
-    int64_t *size = plan->size;
-    const bool heavy = g->in_channels * product_columns(plan) > 32768 && plan->form != SCATTER_CHANNELS;
-    if (plan->groups > 1 && size[DIM_N] == 1 && size[DIM_D] * size[DIM_H] * size[DIM_W] < 1024)
-        plan->groups = ceil_div(plan->groups, 2);
-    else if (heavy && size[DIM_C] > 1 && product_columns(plan) >= 256) size[DIM_C] = ceil_div(size[DIM_C], 2);
-    else if (size[DIM_N] > 1) size[DIM_N] = ceil_div(size[DIM_N], 2);
-    else {
-        int a = 0;
-        while (a < 3 && size[DIM_D + a] < least_halos * max64(plan->taps[a], g->axes[a].stride)) a++;
-        if (a == 3) return false;
-        size[DIM_D + a] = round_up(ceil_div(size[DIM_D + a], 2), g->axes[a].stride);
+void scatter_choose_winograd(const struct problem *p, struct scatter_plan *plan) {
+    const struct geometry *g = &p->g;
+    const struct axis *h = &g->axes[1];
+    const int64_t taps = ceil_div(h->kernel, h->stride), first = h->pad / h->stride;
+    plan->cycles = IMPOSSIBLE;
+    if (taps < 2 || taps > WINOGRAD_MAX_POINTS - 2 || h->dilation > 1 || h->pad < 0 || is_integer(p) || p->y.add_to ||
+        g->in_channels < 4 || g->axes[2].kernel > MAX_TAPS / h->stride ||
+        (double)g->in_channels * (double)kernel_volume(g) > WEIGHT_FLOATS / 2.0)
+        return;
+    const int64_t cells = min64(h->in + taps - 1, ceil_div(h->out + h->pad, h->stride)) - first;
+    if (cells < 2) return;
+    int64_t outputs = 2;
+    for (int64_t m = 3; m + taps - 1 <= WINOGRAD_MAX_POINTS; m++)
+        if (ceil_div(cells, m) * (m + taps - 1) < ceil_div(cells, outputs) * (outputs + taps - 1)) outputs = m;
+    *plan = (struct scatter_plan){SCATTER_PIXELS, {(int)outputs, (int)taps, (int)(outputs + taps - 1), first}, .g = *g};
+    plan->g.axes[1] = (struct axis){round_up(cells, outputs), h->out, h->stride, h->stride, 1, h->pad % h->stride};
+    shape_tile(p, plan);
+    estimate(p, plan);
+}
+
+/* Cuts one dimension into about `growth` times as many parts; DIMS stands for the groups. Returns whether it can. */
+static bool shrink_tile(int d, double growth, struct scatter_plan *plan) {
+    const struct geometry *g = &plan->g;
+    /* The channel form reads weights in place only in the parts that it has. */
+    if (d == DIM_C && plan->form == SCATTER_CHANNELS) return false;
+    int64_t *size = d == DIMS ? &plan->groups : &plan->size[d], total = g->groups, unit = 1;
+    if (d == DIM_N) total = g->batch;
+    if (d == DIM_C) total = plan->groups > 1 ? 1 : g->out_channels;
+    if (d >= DIM_D && d < DIMS) {
+        total = g->axes[d - DIM_D].out + scatter_shift(plan, d - DIM_D);
+        unit = unit_of(plan, d - DIM_D, *size);
     }
-    count_tiles(g, plan);
+    if (*size <= unit || total <= unit) return false;
+    const int64_t now = ceil_div(total, *size), parts = max64((int64_t)((double)now * growth), now + 1);
+    *size = min64(round_up(ceil_div(total, parts), unit), *size - unit);
+    count_tiles(plan);
     return true;
 }
 
+static double busiest_worker(const struct scatter_plan *plan, int64_t workers) {
+    return plan->cycles / (double)plan->tiles * (double)ceil_div(plan->tiles, workers);
+}
+
+/* No sum depends on the tile, so it may shrink, within the same scratch, while that lets the busiest worker end sooner.
+ */
+static void balance(const struct problem *p, int64_t workers, struct scatter_plan *plan) {
+    while (plan->tiles < 8 * workers && plan->cycles > 30e3 * (double)plan->tiles) {
+        const double growth = fmin(2, (double)round_up(plan->tiles + 1, workers) / (double)plan->tiles);
+        struct scatter_plan best = *plan;
+        for (int d = 0; d <= DIMS; d++) {
+            struct scatter_plan trial = *plan;
+            if (!shrink_tile(d, growth, &trial)) continue;
+            estimate(p, &trial);
+            if (busiest_worker(&trial, workers) < 0.99 * busiest_worker(&best, workers)) best = trial;
+        }
+        if (best.tiles == plan->tiles) return;
+        *plan = best;
+    }
+}
+
+double scatter_shared_cycles(const struct problem *p, const struct scatter_plan *plan) {
+    if (plan->cycles < 200e3 || plan->cycles == IMPOSSIBLE || plan->tiles > 3) return plan->cycles;
+    struct scatter_plan shared = *plan;
+    balance(p, 2, &shared);
+    return 2 * busiest_worker(&shared, 2);
+}
+
+static void lay_out_winograd(struct scatter_plan *plan, int64_t *used) {
+    const struct winograd_rows *rows = &plan->rows;
+    const int64_t columns = product_columns(plan), plane = scatter_plane(plan->pixels + 15);
+    plan->at_input = take_floats(used, SCATTER_CHUNK * scatter_plane(plan->pixels * rows->points));
+    plan->at_points =
+        take_floats(used, rows->points * scatter_point(SCATTER_CHUNK, max64(plane, round_up(columns, 16))));
+    plan->at_products = take_floats(used, rows->points * scatter_point(columns, plane));
+    /* The rows of a product are padded to whole vectors, and may be as short as one pixel. */
+    plan->at_combined = take_floats(used, columns * scatter_plane(plan->pixels * rows->outputs * 16));
+}
+
 void scatter_divide(const struct problem *p, int64_t workers, struct scatter_plan *plan) {
-    const struct geometry *g = &p->g;
-    const int64_t *size = plan->size, columns = product_columns(plan), pixels = round_up(plan->pixels, 16) + 16;
-    const int64_t width = round_up(size[DIM_W], unit_of(&g->axes[2], size[DIM_W])) + 2 * scatter_margin(plan);
-    const int64_t sums = size[DIM_N] * size[DIM_C] * plan->groups * size[DIM_D] * size[DIM_H] * width;
+    const struct geometry *g = &plan->g;
+    const int64_t *size = plan->size, columns = round_up(product_columns(plan), 16),
+                  pixels = scatter_plane(plan->pixels + 16);
+    const int64_t width = round_up(size[DIM_W], unit_of(plan, 2, size[DIM_W])) + 2 * scatter_margin(plan);
+    const int64_t sums = size[DIM_N] * size[DIM_C] * plan->groups * size[DIM_D] * size[DIM_H] * width,
+                  inputs = plan->groups * g->in_channels;
     int64_t used = 16; /* for what the worker remembers */
-    plan->at_input =
-        take_floats(&used, plan->groups * g->in_channels * (plan->form == SCATTER_PIXELS ? pixels : plan->pixels));
-    plan->at_weights =
-        take_floats(&used, plan->weight_in_place ? 0 : plan->groups * g->in_channels * round_up(columns, 16));
-    plan->at_products = take_floats(&used, round_up(columns, 16) * pixels);
+    if (plan->rows.points > 1) {
+        lay_out_winograd(plan, &used);
+    } else {
+        plan->at_input = take_floats(&used, inputs * (plan->form == SCATTER_PIXELS ? pixels : plan->pixels));
+        plan->at_products = take_floats(&used, columns * pixels);
+    }
+    plan->at_weights = take_floats(&used, plan->weight_in_place ? 0 : plan->rows.points * inputs * columns);
     plan->at_sums = take_floats(&used, sums);
     plan->at_spare = take_floats(&used, p->residual.present || p->y.add_to ? sums : 0);
     plan->scratch_floats = used;
-
-    /* No sum depends on the tile, so it may shrink, within the same scratch, until workers get even shares. */
-    while (workers > 1 && plan->tiles < 4 * workers && plan->tiles % workers != 0 &&
-           plan->cycles / (double)plan->tiles > 30e3)
-        if (!halve_tile(g, plan->tiles < workers ? 2 : 16, plan)) break;
+    balance(p, workers, plan);
 }

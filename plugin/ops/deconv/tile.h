@@ -94,6 +94,12 @@ static inline int64_t even_part(int64_t total, int64_t most, int64_t multiple) {
     return ceil_div(units, ceil_div(units, max64(most / multiple, 1))) * multiple;
 }
 
+/* A panel that leaves no narrow last one of that many columns. */
+static inline int64_t even_panel(int64_t columns) {
+    const struct product_kernels *kernels = product_kernels();
+    return even_part(columns, kernels->panel, kernels->lanes);
+}
+
 /* Of the `count` cells first + i * step, sets which lie in [0, end), and returns how many come before those. */
 static inline int64_t clip_cells(int64_t first, int64_t step, int64_t end, int64_t *start, int64_t *count) {
     const int64_t skip = clamp64(ceil_div(-first, step), 0, *count);
