@@ -247,6 +247,20 @@ static void compute_tile(struct run *run, struct phase_tile *t, const struct sum
     finish_tile(p, sums);
 }
 
+/* Blocks go fastest, as they share their points. But the phases of one band share those too, and in a channels-first y
+ * they also share cache lines, which two workers should not. */
+static void pick_phases_and_block(struct phase_tile *t, int64_t number) {
+    const struct geometry *g = &t->p->g;
+    const struct phase_plan *plan = t->plan;
+    const int64_t phases = g->axes[0].stride * g->axes[1].stride;
+    const bool phases_first = plan->axes[2].even && plan->axes[0].band_count == 1 && plan->axes[1].band_count == 1;
+    int64_t block = phases_first ? number / phases : number;
+    take_part(&block, g->out_channels, plan->block, &t->window.cells.start[DIM_C], &t->window.cells.count[DIM_C]);
+    const int64_t phase = phases_first ? number % phases : block;
+    t->phases[0] = phase / g->axes[1].stride;
+    t->phases[1] = phase % g->axes[1].stride;
+}
+
 static void run_tile(void *job, int64_t number, void *scratch) {
     struct run *run = job;
     const struct problem *p = run->p;
@@ -257,10 +271,7 @@ static void run_tile(void *job, int64_t number, void *scratch) {
     struct phase_tile t = {
         .p = p, .plan = plan, .scratch = scratch, .group = box % g->groups, .window = locate_box(p, plan, box)};
     struct window *w = &t.window;
-    int64_t rest = number % per_box;
-    take_part(&rest, g->out_channels, plan->block, &w->cells.start[DIM_C], &w->cells.count[DIM_C]);
-    t.phases[0] = rest / g->axes[1].stride;
-    t.phases[1] = rest % g->axes[1].stride;
+    pick_phases_and_block(&t, number % per_box);
     for (int a = 0; a < 2; a++) w->bands[a] = band_of(&plan->axes[a], t.phases[a]);
     t.columns = band_columns(&plan->axes[2], g->axes[2].stride, w->cells.count[DIM_C]);
     t.sums = stage_by_pixel(t.scratch + plan->at_sums, &w->cells, t.columns.cell);

@@ -54,6 +54,8 @@ static int64_t choose_block(const struct problem *p, const struct phase_plan *pl
     for (int b = 0; b < w->band_count; b++) phases = min64(phases, w->bands[b].phases);
     int64_t block = round_up(ceil_div(plan->winograd ? 64 : plan->operand == DTYPE_F32 ? 128 : 256, phases), 16);
     if (!w->even && plan->words <= 256) block = max64(block, 64);
+    /* Light weights go whole, so that each cell of a channels-last y is one run. */
+    if (!w->even && !plan->winograd && view_elements(&p->weight) <= 32768) block = g->out_channels;
     block = g->out_channels < 2 * block ? g->out_channels : even_part(g->out_channels, block, 16);
 
     /* With too few rows to split, workers share the weights, and need an even number of tiles for that. */
@@ -77,6 +79,7 @@ static int64_t choose_rows(const struct geometry *g, const struct phase_plan *pl
     const double floats = words + (plan->winograd ? points * 64 : 0) + 2 * cells * (double)cell;
     const int64_t least = pack_bytes > 12e6 ? 48 : pack_bytes > 600e3 || g->in_channels < 64 ? 24 : 18;
     if (plan->operand != DTYPE_F32) return 256;
+
     return clamp64((int64_t)(150000 / floats) / 6 * 6, plan->winograd ? least : 2 * least, plan->winograd ? 192 : 384);
 }
 

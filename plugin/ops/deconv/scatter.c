@@ -42,7 +42,7 @@ static void lay_out_sums(struct scatter_tile *t) {
 
 static void fetch_weights(struct scatter_tile *t) {
     t->weights = stage_of_weights(t->scratch + t->plan->at_weights, &t->taps, t->plan->form == SCATTER_CHANNELS,
-                                  round_up(tile_columns(t), 16));
+                                  scatter_plane(tile_columns(t)));
     if (t->plan->weight_in_place && borrow_weights(&t->weights, &t->p->weight, &t->taps)) return;
     struct held *held = (struct held *)t->scratch;
     bool same = true;

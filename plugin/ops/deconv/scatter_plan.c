@@ -139,7 +139,8 @@ static void estimate(const struct problem *p, struct scatter_plan *plan) {
     if (rows->points > 1) each += transform_cycles(p, plan, pixels / (double)(rows->outputs * width), width);
     else if (!scatter_reads_in_place(p, plan->form)) each += pixels * in / (double)lanes * copy_cycles(&p->x, by_pixel);
     const double staging = plan->weight_in_place ? 0 : weights / (double)lanes * 8;
-    plan->cycles = products * (each + (restaged ? staging : 0)) + staging + (double)plan->tiles * 1000;
+    plan->cycles =
+        products * (each + (restaged ? staging : 0)) + staging * (plan->tiles > 1 ? 2 : 1) + (double)plan->tiles * 1000;
     /* A tile with few of a channels-last y's channels writes only a part of each line. */
     const int64_t run = plan->size[DIM_C] * plan->groups;
     const double sparse =
@@ -243,7 +244,7 @@ static void lay_out_winograd(struct scatter_plan *plan, int64_t *used) {
     const int64_t columns = product_columns(plan), plane = scatter_plane(plan->pixels + 15);
     plan->at_input = take_floats(used, SCATTER_CHUNK * scatter_plane(plan->pixels * rows->points));
     plan->at_points =
-        take_floats(used, rows->points * scatter_point(SCATTER_CHUNK, max64(plane, round_up(columns, 16))));
+        take_floats(used, rows->points * scatter_point(SCATTER_CHUNK, max64(plane, scatter_plane(columns))));
     plan->at_products = take_floats(used, rows->points * scatter_point(columns, plane));
     /* The rows of a product are padded to whole vectors, and may be as short as one pixel. */
     plan->at_combined = take_floats(used, columns * scatter_plane(plan->pixels * rows->outputs * 16));
@@ -263,7 +264,8 @@ void scatter_divide(const struct problem *p, int64_t workers, struct scatter_pla
         plan->at_input = take_floats(&used, inputs * (plan->form == SCATTER_PIXELS ? pixels : plan->pixels));
         plan->at_products = take_floats(&used, columns * pixels);
     }
-    plan->at_weights = take_floats(&used, plan->weight_in_place ? 0 : plan->rows.points * inputs * columns);
+    plan->at_weights =
+        take_floats(&used, plan->weight_in_place ? 0 : plan->rows.points * inputs * scatter_plane(columns));
     plan->at_sums = take_floats(&used, sums);
     plan->at_spare = take_floats(&used, p->residual.present || p->y.add_to ? sums : 0);
     plan->scratch_floats = used;
