@@ -110,6 +110,13 @@ static void clear_empty_samples(const struct request *request) {
     }
 }
 
+static bool lstm_is_tiny(const struct node *node) {
+    const struct tensor *in = node->inputs;
+    const double samples = (double)in[X].shape[0] * (double)in[X].shape[1];
+    return !node->attributes[LAYOUT].ints[0] && samples >= 1 && samples <= 16 &&
+           samples * (tensor_elements(&in[W]) + tensor_elements(&in[R])) < 140e3;
+}
+
 static OrtStatus *translate_projected(const struct node *node, struct request *request) {
     const struct tensor *in = node->inputs;
     const int directions = in[W].ndim == 3 && in[W].shape[0] == 2 ? 2 : 1;
@@ -119,6 +126,7 @@ static OrtStatus *translate_projected(const struct node *node, struct request *r
 }
 
 const struct onnx_operator onnx_lstm = {
-    "", "LSTM", 22, "lstm", 1 << W | 1 << R | 1 << B | 1 << PEEPHOLES, translate_lstm, clear_empty_samples};
+    "",          "LSTM", 22, "lstm", 1 << W | 1 << R | 1 << B | 1 << PEEPHOLES, translate_lstm, clear_empty_samples,
+    lstm_is_tiny};
 const struct onnx_operator onnx_projected_lstm = {
-    "tenon", "ProjectedLSTM", 1, "lstm", 1 << W | 1 << R | 1 << B | 1 << PROJECTION, translate_projected, NULL};
+    "tenon", "ProjectedLSTM", 1, "lstm", 1 << W | 1 << R | 1 << B | 1 << PROJECTION, .translate = translate_projected};

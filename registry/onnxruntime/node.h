@@ -63,6 +63,13 @@ struct tensor {
     const void *data;
 };
 
+/* Of a tensor whose shape is known. */
+static inline double tensor_elements(const struct tensor *tensor) {
+    double count = 1;
+    for (int d = 0; d < tensor->ndim; d++) count *= (double)tensor->shape[d];
+    return count;
+}
+
 enum { MAX_INPUTS = 8, MAX_OUTPUTS = 3 };
 
 struct node {

@@ -24,29 +24,44 @@ struct factory {
 struct provider {
     OrtEp base;
     const struct factory *factory;
+    bool has_fallback; /* The session lets the stock provider run what is declined. */
 };
 
 /* ---- The provider of one session ---- */
 
-static OrtStatus *check_node(const struct kernel_type *type, const OrtNode *source) {
+static bool is_tiny(const struct onnx_operator *op, const struct node *node) {
+    const DLDataType dtype = node->inputs[0].dtype;
+    if (!op->is_tiny || dtype.code != kDLFloat || dtype.bits != 32) return false;
+    for (const struct tensor *input = node->inputs; input < node->inputs + MAX_INPUTS; input++) {
+        if (input->ndim == TENON_UNKNOWN) return false;
+        for (int d = 0; d < input->ndim; d++)
+            if (input->shape[d] == TENON_UNKNOWN) return false;
+    }
+    return op->is_tiny(node);
+}
+
+static OrtStatus *check_node(const struct provider *provider, const struct kernel_type *type, const OrtNode *source) {
     struct node node = {0};
     struct request request;
     TRY(node_from_graph(source, &node));
-    return request_build(type->registry, type->op, &node, &request);
+    TRY(request_build(type->registry, type->op, &node, &request));
+    if (provider->has_fallback && is_tiny(type->op, &node))
+        return REFUSE("the node is so small that the stock provider is quicker");
+    return NULL;
 }
 
 /* A node that is wrong is declined too, so that the error is the stock provider's. */
-static OrtStatus *claim_node(const struct factory *factory, const OrtNode *node, OrtEpGraphSupportInfo *support) {
+static OrtStatus *claim_node(const struct provider *provider, const OrtNode *node, OrtEpGraphSupportInfo *support) {
     const OrtKernelDef *definition;
     const char *owner;
     TRY(ort->Node_GetEpName(node, &owner));
     if (owner && *owner && strcmp(owner, PROVIDER_NAME) != 0) return NULL;
     TRY(ep_api->EpGraphSupportInfo_LookUpKernel(support, node, &definition));
     if (!definition) return NULL;
-    const struct kernel_type *type = factory->types;
+    const struct kernel_type *type = provider->factory->types;
     while (strcmp(type->op->type, ep_api->KernelDef_GetOperatorType(definition)) != 0) type++;
 
-    OrtStatus *objection = check_node(type, node);
+    OrtStatus *objection = check_node(provider, type, node);
     if (!objection) return ep_api->EpGraphSupportInfo_AddSingleNode(support, node);
     const bool counted = ort->GetErrorCode(objection) == ORT_NOT_IMPLEMENTED; /* The registry saw it declined. */
     if (!counted) tenon_note_declined(type->registry, type->op->name, ort->GetErrorMessage(objection));
@@ -61,8 +76,7 @@ static OrtStatus *claim_nodes(OrtEp *base, const OrtGraph *graph, OrtEpGraphSupp
     const OrtNode **nodes = calloc(count, sizeof(void *));
     if (!nodes) return failure(ORT_FAIL, "no memory for a list of %zu nodes", count);
     OrtStatus *status = ort->Graph_GetNodes(graph, nodes, count);
-    for (size_t i = 0; !status && i < count; i++)
-        status = claim_node(((struct provider *)base)->factory, nodes[i], support);
+    for (size_t i = 0; !status && i < count; i++) status = claim_node((struct provider *)base, nodes[i], support);
     free(nodes);
     return status;
 }
@@ -77,15 +91,27 @@ static OrtStatus *provider_kernels(OrtEp *base, const OrtKernelRegistry **kernel
     return NULL;
 }
 
+static OrtStatus *read_switch(const OrtSessionOptions *options, const char *key, bool *on) {
+    OrtKeyValuePairs *entries;
+    TRY(ort->GetSessionOptionsConfigEntries(options, &entries));
+    const char *value = ort->GetKeyValue(entries, key);
+    *on = value && strcmp(value, "1") == 0;
+    ort->ReleaseKeyValuePairs(entries);
+    return NULL;
+}
+
 static OrtStatus *create_provider(OrtEpFactory *factory, const OrtHardwareDevice *const *devices,
                                   const OrtKeyValuePairs *const *metadata, size_t device_count,
                                   const OrtSessionOptions *options, const OrtLogger *logger, OrtEp **created) {
-    (void)devices, (void)metadata, (void)device_count, (void)options, (void)logger;
+    (void)devices, (void)metadata, (void)device_count, (void)logger;
+    bool strict;
+    TRY(read_switch(options, "session.disable_cpu_ep_fallback", &strict));
     struct provider *provider = malloc(sizeof *provider);
     if (!provider) return failure(ORT_FAIL, "no memory for the provider");
     *provider = (struct provider){
         {OLDEST_API, .GetName = provider_name, .GetCapability = claim_nodes, .GetKernelRegistry = provider_kernels},
-        (struct factory *)factory};
+        (struct factory *)factory,
+        !strict};
     *created = &provider->base;
     return NULL;
 }

@@ -29,6 +29,10 @@ struct onnx_operator {
     unsigned weights; /* A bit for each ONNX input that the operator packs. */
     OrtStatus *(*translate)(const struct node *node, struct request *request);
     void (*finish)(const struct request *request); /* Optional, after a run. */
+
+    /* Optional, for a valid f32 node of known shapes: whether the stock provider can run it, and is done before
+     * the microsecond or two of Tenon's checks would be repaid. */
+    bool (*is_tiny)(const struct node *node);
 };
 
 extern const struct onnx_operator onnx_conv_transpose, onnx_max_pool, onnx_max_unpool, onnx_lstm, onnx_projected_lstm;

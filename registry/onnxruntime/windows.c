@@ -108,6 +108,23 @@ static OrtStatus *translate_conv_transpose(const struct node *node, struct reque
     return NULL;
 }
 
+/* The stock kernel makes a product for each image and group, and then adds its cells up one at a time. Its releases
+ * differ on the attributes that size the output, so a node with those is never left to it. */
+static bool conv_transpose_is_tiny(const struct node *node) {
+    const struct attribute *attributes = node->attributes;
+    const struct tensor *x = &node->inputs[X], *w = &node->inputs[W];
+    for (int a = 0; a < attribute_ints(node, OUTPUT_PADDING); a++)
+        if (attributes[OUTPUT_PADDING].ints[a] >= (attributes[STRIDES].bytes ? attributes[STRIDES].ints[a] : 1))
+            return false;
+    if (attributes[OUTPUT_SHAPE].bytes || strncmp(attributes[AUTO_PAD].text, "SAME", 4) == 0) return false;
+    if (tensor_elements(x) == 0 || tensor_elements(w) == 0) return false;
+    const double channels = (double)x->shape[1], groups = (double)attributes[GROUP].ints[0];
+    const double multiplies = tensor_elements(x) * tensor_elements(w) / channels,
+                 cells = multiplies / channels * groups;
+    const double nanoseconds = multiplies / 50 + cells / 3 + 200 * (double)x->shape[0] * groups;
+    return nanoseconds < 4000;
+}
+
 /* ---- MaxPool and MaxUnpool ---- */
 
 static void add_pool_windows(struct request *request, const struct windows *w) {
@@ -146,7 +163,7 @@ static OrtStatus *translate_max_unpool(const struct node *node, struct request *
     return NULL;
 }
 
-const struct onnx_operator onnx_conv_transpose = {"",     "ConvTranspose",          22,  "conv_transpose",
-                                                  1 << W, translate_conv_transpose, NULL};
-const struct onnx_operator onnx_max_pool = {"", "MaxPool", 22, "max_pool", 0, translate_max_pool, NULL};
-const struct onnx_operator onnx_max_unpool = {"", "MaxUnpool", 22, "max_unpool", 0, translate_max_unpool, NULL};
+const struct onnx_operator onnx_conv_transpose = {
+    "", "ConvTranspose", 22, "conv_transpose", 1 << W, translate_conv_transpose, .is_tiny = conv_transpose_is_tiny};
+const struct onnx_operator onnx_max_pool = {"", "MaxPool", 22, "max_pool", 0, .translate = translate_max_pool};
+const struct onnx_operator onnx_max_unpool = {"", "MaxUnpool", 22, "max_unpool", 0, .translate = translate_max_unpool};

@@ -32,6 +32,7 @@ VOICES = {
         "checked": "/decoder/decoder/generator/ups.0/ConvTranspose_output_0",
     },
 }
+VOICES["kokoro_sentence"] = VOICES["kokoro"] | {"phonemes": 64}
 
 
 @dataclass(frozen=True)
@@ -108,5 +109,5 @@ def build(workloads, seed, sweep_count):
         "jax": in_host(vary(deconv, layout=["cl"]) + lstm, "jax", "xla"),
         "models": in_pytorch([cases.Case("model", name, {}) for name in MODELS], rounds=40, facts="share"),
         "voices": in_host([cases.Case("model", *item) for item in VOICES.items()], "onnxruntime", "ort", rounds=25),
-        "sweep": kernel(cases.random_deconvs(seed, sweep_count), f"{peers} tenon", rounds=3),
+        "sweep": kernel(cases.random_deconvs(seed, sweep_count), f"{peers} tenon", rounds=7),
     }

@@ -24,7 +24,7 @@ assert "site-packages" in tenon.__file__
 """,
     "onnxruntime": """
 import numpy as np, onnxruntime, onnx, tenon
-text = '<ir_version: 10, opset_import: ["": 22]> g (float[1,1,2] x) => (y) { y = ConvTranspose(x, x) }'
+text = '<ir_version: 10, opset_import: ["": 22]> g (float[1,1,length] x) => (y) { y = ConvTranspose(x, x) }'
 model = onnx.parser.parse_model(text).SerializeToString()
 tenon.reset_stats()
 session = onnxruntime.InferenceSession(model, providers=tenon.onnxruntime.providers())

@@ -51,7 +51,7 @@ def test_streaming_step_without_bias():
 
 def test_without_a_projection_it_is_the_standard_operator():
     torch.manual_seed(0)
-    model, inputs = Recognizer().eval(), (torch.randn(4, 2, 7),)
+    model, inputs = Recognizer().eval(), (torch.randn(20, 2, 7),)
     program = onnx_export.export(model, inputs)
     assert not program.model_proto.functions
     assert_runs_anywhere(program, model, inputs, layers=1)

@@ -199,6 +199,35 @@ def test_a_declined_node_runs_stock_and_is_reported(rng, op, outputs, attributes
     assert reason in tenon.report()
 
 
+@pytest.mark.parametrize(
+    ("shapes", "length", "attributes", "taken"),
+    [
+        ("static", 4, {}, False),
+        ("static", 4000, {}, True),
+        ("dynamic", 4, {}, True),
+        ("static", 4, {"auto_pad": "SAME_UPPER"}, True),
+        ("static", 4, {"output_padding": [2]}, True),
+    ],
+)
+def test_only_a_node_known_to_be_tiny_is_left_for_its_size(rng, shapes, length, attributes, taken):
+    inputs = {"x": floats(rng, 1, 8, length), "w": floats(rng, 8, 4, 4)}
+    model, feeds = one_node("ConvTranspose", inputs, constant=["w"], shapes=shapes, strides=[2], **attributes)
+    tenon.reset_stats()
+    results = tenon_session(model).run(None, feeds)
+    assert (calls("conv_transpose"), "so small" in tenon.report()) == (taken, not taken)
+    assert_close(results, tenon_only_session(model).run(None, feeds))
+
+
+@pytest.mark.parametrize(("layout", "taken"), [(0, False), (1, True)])
+def test_a_tiny_lstm_is_left_if_the_stock_provider_can_run_it(rng, layout, taken):
+    inputs = {"x": floats(rng, 1, 1, 4), "w": floats(rng, 1, 32, 4), "r": floats(rng, 1, 32, 8)}
+    model, feeds = one_node("LSTM", inputs, constant=["w", "r"], shapes="static", hidden_size=8, layout=layout)
+    tenon.reset_stats()
+    results = tenon_session(model).run(None, feeds)
+    assert calls("lstm") == taken
+    assert_close(results, tenon_only_session(model).run(None, feeds))
+
+
 def test_bad_input_names_its_cause_and_the_session_lives(rng):
     model, feeds = upsampler(rng)
     session = tenon_only_session(model)

@@ -100,6 +100,26 @@ static void bits_do_not_depend_on_threads(void) {
     }
 }
 
+static void one_pixel_becomes_an_image(void) {
+    for (int round = 0; round < 150; round++, tensors_free()) {
+        struct deconv d = {.rank = (int)random_int(2, 3),
+                           .batch = random_int(1, 20),
+                           .groups = random_int(1, 2),
+                           .in_channels = random_int(1, 40),
+                           .out_channels = random_int(1, 40)};
+        for (int a = 0; a < d.rank; a++) {
+            d.in[a] = one_in(8) ? 2 : 1;
+            d.kernel[a] = random_int(1, 4);
+            d.stride[a] = random_int(1, 3);
+            d.output_padding[a] = one_in(8);
+        }
+        deconv_set_shapes(&d);
+        struct test_call call = random_call(&d, one_in(4) ? BF16 : F32);
+        if (one_in(3)) call.inputs[3] = tensor_random(F32, d.rank + 2, d.y_shape, random_layout());
+        CU_ASSERT_FATAL(runs_right(&d, &call, one_in(3)));
+    }
+}
+
 /* Few random problems are large enough for it. */
 static void thin_layers_by_winograd_keep_every_contract(void) {
     for (int uses = 0, round = 0; uses < 60; round++, tensors_free()) {
@@ -140,4 +160,5 @@ static void deep_layers_keep_the_accuracy(void) {
 
 TEST_MAIN(TEST(every_algorithm_matches_the_definition), TEST(epilogues_and_narrow_floats),
           TEST(non_finite_values_reach_only_their_cells), TEST(bits_do_not_depend_on_threads),
-          TEST(thin_layers_by_winograd_keep_every_contract), TEST(deep_layers_keep_the_accuracy))
+          TEST(one_pixel_becomes_an_image), TEST(thin_layers_by_winograd_keep_every_contract),
+          TEST(deep_layers_keep_the_accuracy))

@@ -8,8 +8,11 @@ void depthwise_choose(const struct problem *p, struct depthwise_plan *plan) {
     const struct geometry *g = &p->g;
     plan->cycles = IMPOSSIBLE;
     if (g->in_channels != 1 || g->out_channels != 1 || is_integer(p) || kernel_volume(g) > MAX_KERNEL_VOLUME) return;
-    /* Transposing a channels-first image is quickest on long rows of one vector's channels. */
-    const int64_t channels = plan->size[DIM_C] = even_part(g->groups, is_f32_by_pixel(&p->x) ? 64 : 16, 16);
+    /* Transposing a channels-first image is quickest on long rows of one vector's channels. Small images take more, or
+     * setting tiles up would be most of the work. */
+    const int64_t pixels = p->y.shape[DIM_D] * p->y.shape[DIM_H] * p->y.shape[DIM_W];
+    const int64_t channels = plan->size[DIM_C] =
+        even_part(g->groups, clamp64(8192 / pixels, is_f32_by_pixel(&p->x) ? 64 : 16, 128), 16);
     int64_t room = SUMS_FLOATS / channels, taps = 1, inputs = channels, stencils = 1;
     plan->tiles = g->batch * ceil_div(g->groups, channels);
     for (int a = 2; a >= 0; a--) {

@@ -86,11 +86,33 @@ static bool check(struct call *call, void *job) {
                        view_is_channels_last(x) || view_is_channels_last(weight));
 }
 
+/* Whether the axis takes one input to just its taps. */
+static bool copies_kernel(const struct axis *axis) {
+    return axis->in == 1 && axis->pad == 0 && axis->dilation == 1 && axis->out == axis->kernel;
+}
+
+/* A generator's first layer makes a small image of one pixel. As far as memory allows, that image becomes one row
+ * whose kernel is its stride, so that runs are long and nothing overlaps. */
+static void merge_axes(struct problem *p) {
+    struct view *views[] = {&p->weight, &p->y, &p->residual};
+    const size_t count = p->residual.present ? 3 : 2;
+    struct axis *w = &p->g.axes[2];
+    for (int d = DIM_H; d >= DIM_D && copies_kernel(w) && copies_kernel(&p->g.axes[d - DIM_D]); d--) {
+        struct axis *axis = &p->g.axes[d - DIM_D];
+        for (size_t i = 0; i < count; i++)
+            if (axis->kernel == 1 || views[i]->stride[d] != views[i]->stride[DIM_W] * w->kernel) return;
+        w->out = w->stride = w->kernel *= axis->kernel;
+        axis->out = axis->stride = axis->kernel = 1;
+        for (size_t i = 0; i < count; i++) views[i]->shape[DIM_W] = w->kernel, views[i]->shape[d] = 1;
+    }
+}
+
 static void take_views(const struct call *call, struct problem *p) {
     p->x = view_as_5d(&call->in[IN_X]);
     p->weight = view_as_5d(&call->in[IN_WEIGHT]);
     p->y = view_as_5d(&call->out[0]);
     if (call->in[IN_RESIDUAL].present) p->residual = view_as_5d(&call->in[IN_RESIDUAL]);
+    merge_axes(p);
 }
 
 /* The shared workspace holds the bias, any other tables of its size, and then weights that are packed per call. */
@@ -163,7 +185,9 @@ static bool schedule(struct call *call, void *argument) {
 static bool run(struct call *call, void *argument) {
     struct job *job = argument;
     struct problem *p = &job->p;
-    take_views(call, p);
+    /* Since schedule, a misaligned tensor may have given way to a copy. */
+    p->x.data = call->in[IN_X].data, p->weight.data = call->in[IN_WEIGHT].data;
+    p->y.data = call->out[0].data, p->residual.data = call->in[IN_RESIDUAL].data;
     float *bias = (float *)call->shared;
     const struct view bias_view = view_dense(bias, DTYPE_F32, 1, &p->y.shape[DIM_C]);
     if (call->in[IN_BIAS].present) copy_view(&bias_view, &call->in[IN_BIAS]);

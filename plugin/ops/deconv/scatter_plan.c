@@ -134,7 +134,7 @@ static void estimate(const struct problem *p, struct scatter_plan *plan) {
     const double weights = in * (double)(columns * rows->points), all_weights = (double)view_elements(&p->weight) * 4;
     const bool by_pixel = plan->form != SCATTER_PIXELS, restaged = all_weights > weights * 4 * (double)plan->groups;
     double each = overlapped(vectors * (in * (all_weights > 600e3 ? 0.6 : 0.5) + 1.5),
-                             streaming_cycles(weights * 4, all_weights)) +
+                             streaming_cycles(weights * 4, all_weights) * (plan->weight_in_place ? 1.3 : 1)) +
                   adds + calls * 200;
     if (rows->points > 1) each += transform_cycles(p, plan, pixels / (double)(rows->outputs * width), width);
     else if (!scatter_reads_in_place(p, plan->form)) each += pixels * in / (double)lanes * copy_cycles(&p->x, by_pixel);
