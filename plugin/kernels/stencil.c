@@ -2,13 +2,13 @@
 
 #include "plugin/kernels/vec.h"
 
-enum { CELLS = 8 };
+enum { CELLS = 8, TAPS = 8 };
 
 INLINE void apply_cells(const struct stencil *s, const float *x, float *y, int64_t c, const int cells, const int n) {
     const int64_t x_step = s->x_strides[2], y_step = s->y_strides[2];
     vec sums[CELLS];
     UNROLL
-    for (int i = 0; i < cells; i++) sums[i] = vec_load_n(s->bias + c, n);
+    for (int i = 0; i < cells; i++) sums[i] = s->bias ? vec_load_n(s->bias + c, n) : vec_splat(0);
     for (int t = 0; t < s->taps; t++) {
         const vec weight = vec_load_n(s->weights + s->weight_offsets[t] + c, n);
         const float *from = x + s->x_offsets[t] + c;
@@ -42,4 +42,40 @@ static void apply(const struct stencil *s) {
     else apply_rows(s, 1);
 }
 
-const struct stencil_kernels KERNEL_TABLE(stencil) = {apply};
+INLINE void correlate_taps(const struct stencil *s, int first, int64_t c, const int taps, const int n) {
+    vec sums[TAPS];
+    int64_t offsets[TAPS];
+    UNROLL
+    for (int t = 0; t < taps; t++) sums[t] = vec_splat(0), offsets[t] = s->x_offsets[first + t];
+    for (int64_t d = 0; d < s->counts[0]; d++) {
+        for (int64_t h = 0; h < s->counts[1]; h++) {
+            const float *x = s->x + d * s->x_strides[0] + h * s->x_strides[1] + c;
+            const float *y = s->y + d * s->y_strides[0] + h * s->y_strides[1] + c;
+            for (int64_t w = 0; w < s->counts[2]; w++, x += s->x_strides[2], y += s->y_strides[2]) {
+                const vec factor = vec_load_n(y, n);
+                UNROLL
+                for (int t = 0; t < taps; t++) sums[t] = vec_fma(vec_load_n(x + offsets[t], n), factor, sums[t]);
+            }
+        }
+    }
+    UNROLL
+    for (int t = 0; t < taps; t++) {
+        float *weight = s->weights + s->weight_offsets[first + t] + c;
+        vec_store_n(weight, vec_load_n(weight, n) + sums[t], n);
+    }
+}
+
+INLINE void correlate_channels(const struct stencil *s, int64_t c, const int n) {
+    int t = 0;
+    for (; t + TAPS <= s->taps; t += TAPS) correlate_taps(s, t, c, TAPS, n);
+    for (; t + 3 <= s->taps; t += 3) correlate_taps(s, t, c, 3, n);
+    for (; t < s->taps; t++) correlate_taps(s, t, c, 1, n);
+}
+
+static void correlate(const struct stencil *s) {
+    int64_t c = 0;
+    for (; c + LANES <= s->channels; c += LANES) correlate_channels(s, c, LANES);
+    if (c < s->channels) correlate_channels(s, c, (int)(s->channels - c));
+}
+
+const struct stencil_kernels KERNEL_TABLE(stencil) = {apply, correlate};

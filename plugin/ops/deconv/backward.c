@@ -65,7 +65,7 @@ static void take_views(const struct call *call, struct gradients *p) {
 
 /* The gather route stays in reserve for sums that come out non-finite, which rules out adding to dx. */
 static void plan_folded_data(const struct call *call, struct job *job) {
-    if (job->p.dx.add_to || !fold_problem(&job->p, &job->folded)) return;
+    if (job->p.dx.add_to || job->data.depthwise.channels || !fold_problem(&job->p, &job->folded)) return;
     struct phase_plan phase;
     phase_choose(&job->folded, false, &phase);
     job->data_is_folded = phase.cycles < gather_cycles(&job->p.g);
@@ -84,7 +84,7 @@ static bool schedule(struct call *call, void *argument) {
     if (wanted(call, OUT_DWEIGHT)) weight_gradient_plan(&job->p, &job->weight);
     if (wanted(call, OUT_DBIAS)) bias_gradient_plan(&job->p.dy, &job->bias);
     static const char *const names[2][2] = {{"gather", "gather+folded_dweight"}, {"folded_dx+gather", "folded"}};
-    call->algorithm = names[job->data_is_folded][job->weight.folded];
+    call->algorithm = has_depthwise_gradients(&job->p.g) ? "depthwise" : names[job->data_is_folded][job->weight.folded];
     call->shared_bytes =
         sizeof(float) * max64(max64(job->weight.partial_floats, job->phase.pack_floats), job->bias.shared_floats);
     call->worker_bytes = sizeof(float) * max64(max64(job->data.scratch_floats, job->phase.scratch_floats),

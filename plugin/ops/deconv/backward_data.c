@@ -7,6 +7,10 @@ enum { PIXELS = 256, CHANNELS = 256, COLUMN_FLOATS = 48 << 10 };
 
 void data_gradient_plan(const struct gradients *p, struct data_plan *plan) {
     const struct geometry *g = &p->g;
+    if (has_depthwise_gradients(g)) {
+        depthwise_data_plan(p, plan);
+        return;
+    }
     const struct box all = whole_input(g);
     plan->boxes = cut_box(&all, g->in_channels * kernel_volume(g) < 256 ? 4 * PIXELS : PIXELS, plan->box);
     plan->pixels = plan->box[DIM_N] * plan->box[DIM_D] * plan->box[DIM_H] * plan->box[DIM_W];
@@ -98,6 +102,10 @@ static void run_tile(void *job, int64_t number, void *room) {
     const struct geometry *g = &run->p->g;
     const struct data_plan *plan = run->plan;
     float *scratch = room;
+    if (plan->depthwise.channels) {
+        depthwise_data_tile(run->p, plan, number, scratch);
+        return;
+    }
     int64_t first, channels, first_group, groups;
     take_part(&number, g->in_channels, plan->part[DIM_N], &first, &channels);
     take_part(&number, g->groups, plan->groups, &first_group, &groups);

@@ -25,14 +25,33 @@ static void plan_gathering(const struct geometry *g, struct weight_plan *plan) {
     plan->at_columns = take_floats(&plan->scratch_floats, columns * gathered_row(plan->pixels));
 }
 
-void weight_gradient_plan(const struct gradients *p, struct weight_plan *plan) {
+static void plan_depthwise(const struct gradients *p, struct weight_plan *plan) {
+    depthwise_gradient_plan(p, &plan->depthwise, &plan->scratch_floats);
+    plan->inputs = p->g.groups;
+    plan->part[DIM_N] = plan->depthwise.channels;
+    plan->part[DIM_C] = 1;
+    for (int a = 0; a < 3; a++) plan->taps[a] = plan->part[DIM_D + a] = p->g.axes[a].kernel;
+    memcpy(plan->box, plan->depthwise.size, sizeof plan->box);
+    plan->boxes = plan->depthwise.count;
+    plan->pixels = plan->depthwise.pixels;
+}
+
+static void plan_products(const struct gradients *p, struct weight_plan *plan) {
     const struct geometry *g = &p->g;
+    plan->inputs = g->in_channels;
     plan->part[DIM_N] = min64(
         even_part(g->in_channels, kernel_volume(g) > 64 ? CHANNELS / 2 : CHANNELS, g->in_channels > CHANNELS ? 64 : 16),
         g->in_channels);
     plan->folded = fold_weight_plan(p, plan);
     if (!plan->folded) plan_gathering(g, plan);
-    plan->tiles = g->groups * ceil_div(g->in_channels, plan->part[DIM_N]) * count_columns_parts(g, plan->part);
+}
+
+void weight_gradient_plan(const struct gradients *p, struct weight_plan *plan) {
+    const struct geometry *g = &p->g;
+    if (has_depthwise_gradients(g)) plan_depthwise(p, plan);
+    else plan_products(p, plan);
+    plan->tiles = p->weight.shape[DIM_N] / plan->inputs * ceil_div(plan->inputs, plan->part[DIM_N]) *
+                  count_columns_parts(g, plan->part);
     int64_t splits = min64(WANTED_TILES / plan->tiles, MAX_PARTIAL_FLOATS / (plan->tiles * sums_floats(plan)));
     if (plan->tiles < 8 && plan->tiles % 2) splits = max64(min64(splits, plan->boxes / 2) / 2 * 2, 2);
     else splits = min64(splits, plan->boxes / 2);
@@ -54,9 +73,9 @@ static struct sums locate_tile(const struct run *run, int64_t number, float *val
     const struct geometry *g = &run->p->g;
     const struct weight_plan *plan = run->plan;
     struct sums sums = {.box = {UNIT_STEPS}, .values = values, .spare = scratch + plan->at_spare};
-    take_part(&number, g->in_channels, plan->part[DIM_N], &sums.box.start[DIM_N], &sums.box.count[DIM_N]);
+    take_part(&number, plan->inputs, plan->part[DIM_N], &sums.box.start[DIM_N], &sums.box.count[DIM_N]);
     take_columns_part(g, plan->part, &number, &sums.box);
-    sums.box.start[DIM_N] += number * g->in_channels;
+    sums.box.start[DIM_N] += number * plan->inputs;
     struct box room = sums.box;
     if (plan->folded) memcpy(room.count + DIM_D, plan->taps, sizeof plan->taps);
     sums.stage = stage_of_weights(values, &room, false, 1);
@@ -98,6 +117,26 @@ static void add_box_exactly(const struct run *run, const struct box *input, cons
     }
 }
 
+/* Sums the boxes from `first` to `end`. */
+static void add_products(const struct run *run, int64_t first, int64_t end, const struct sums *sums, float *scratch) {
+    const struct weight_plan *plan = run->plan;
+    for (int64_t box = first; box < end; box++) {
+        const struct box input = input_box(run, box), next = input_box(run, min64(box + 1, end - 1));
+        struct upcoming upcoming[2];
+        gather_prefetch(run->p, &next, &sums->box, upcoming);
+        const struct product product = {
+            .c = sums->values, .c_row = sums_row(plan), .upcoming = box + 1 < end ? upcoming : NULL};
+        if (plan->folded) fold_weight_add(run->p, plan, &input, sums, product.upcoming, scratch);
+        else multiply_box(run, input, &sums->box, product, scratch);
+    }
+    if (elementwise_kernels()->all_finite(sums->values, sums->floats, 1, 0)) return;
+    memset(sums->values, 0, sums->floats * sizeof(float));
+    for (int64_t box = first; box < end; box++) {
+        const struct box input = input_box(run, box);
+        add_box_exactly(run, &input, sums, scratch);
+    }
+}
+
 static void sum_split(void *job, int64_t number, void *room) {
     const struct run *run = job;
     const struct weight_plan *plan = run->plan;
@@ -108,21 +147,13 @@ static void sum_split(void *job, int64_t number, void *room) {
     const struct sums sums = locate_tile(run, tile, values, scratch);
     const int64_t first = plan->boxes * split / plan->splits, end = plan->boxes * (split + 1) / plan->splits;
     memset(values, 0, sums.floats * sizeof(float));
-    for (int64_t box = first; box < end; box++) {
-        const struct box input = input_box(run, box), next = input_box(run, min64(box + 1, end - 1));
-        struct upcoming upcoming[2];
-        gather_prefetch(run->p, &next, &sums.box, upcoming);
-        const struct product product = {
-            .c = values, .c_row = sums_row(plan), .upcoming = box + 1 < end ? upcoming : NULL};
-        if (plan->folded) fold_weight_add(run->p, plan, &input, &sums, product.upcoming, scratch);
-        else multiply_box(run, input, &sums.box, product, scratch);
-    }
-    if (!elementwise_kernels()->all_finite(values, sums.floats, 1, 0)) {
-        memset(values, 0, sums.floats * sizeof(float));
+    if (plan->depthwise.channels) {
         for (int64_t box = first; box < end; box++) {
             const struct box input = input_box(run, box);
-            add_box_exactly(run, &input, &sums, scratch);
+            depthwise_weight_add(run->p, plan, &input, &sums, scratch);
         }
+    } else {
+        add_products(run, first, end, &sums, scratch);
     }
     if (plan->splits == 1) store_sums(&run->p->dweight, &sums);
 }

@@ -38,6 +38,16 @@ void depthwise_choose(const struct problem *p, struct depthwise_plan *plan) {
     plan->at_spare = take_floats(&plan->scratch_floats, sums);
 }
 
+struct stage load_depthwise_taps(const struct view *weight, int64_t first, int64_t channels, float *room) {
+    const struct box taps = {.start[DIM_N] = first,
+                             .count = {channels, 1, weight->shape[DIM_D], weight->shape[DIM_H], weight->shape[DIM_W]},
+                             UNIT_STEPS};
+    struct stage stage = stage_by_pixel(room, &taps, round_up(channels, 16));
+    stage.stride[DIM_N] = 1; /* a group is the weight's first dimension */
+    stage_load(&stage, weight, &taps);
+    return stage;
+}
+
 struct run {
     const struct problem *p;
     const struct depthwise_plan *plan;
@@ -59,22 +69,16 @@ static void apply_segments(struct tile *t, const struct segment *segments) {
     struct stencil *s = &t->stencil;
     s->x = t->source.data;
     s->y = t->sums.data;
-    s->taps = 1;
-    s->x_offsets[0] = s->weight_offsets[0] = 0;
+    stencil_start(s);
     for (int a = 0; a < 3; a++) {
         const struct segment *segment = &segments[a];
         const int d = DIM_D + a;
         s->y += (segment->output - t->output.start[d]) * t->sums.stride[d];
-        /* Each tap so far is repeated for this axis's taps; the first copy, in place, comes last. */
-        for (int64_t j = segment->taps - 1; j >= 0; j--) {
-            for (int i = 0; i < s->taps; i++) {
-                s->x_offsets[j * s->taps + i] =
-                    s->x_offsets[i] + (segment->input - j - t->input.start[d]) * t->source.stride[d];
-                s->weight_offsets[j * s->taps + i] =
-                    s->weight_offsets[i] + (segment->tap + j * t->g->axes[a].stride) * t->weights.stride[d];
-            }
-        }
-        s->taps *= (int)segment->taps;
+        const int64_t x = t->source.stride[d], weight = t->weights.stride[d];
+        if (segment->taps == 0) s->taps = 0;
+        else
+            stencil_repeat(s, segment->taps, (int64_t[]){(segment->input - t->input.start[d]) * x, -x},
+                           (int64_t[]){segment->tap * weight, segment->taps > 1 ? t->g->axes[a].stride * weight : 0});
     }
     stencil_kernels()->apply(s);
 }
@@ -118,18 +122,14 @@ static void run_tile(void *job, int64_t number, void *room) {
     t.output.start[DIM_N] = number;
     t.input = t.output;
     const int64_t channels = t.output.count[DIM_C];
-    struct box taps = {.start[DIM_N] = t.output.start[DIM_C], .count = {channels, 1}, UNIT_STEPS};
     for (int d = DIM_D; d < DIMS; d++) {
         const struct axis *axis = &p->g.axes[d - DIM_D];
         const int64_t start = t.output.start[d] + axis->pad;
         t.input.start[d] = clamp64(ceil_div(start - axis->kernel + 1, axis->stride), 0, axis->in - 1);
         t.input.count[d] =
             max64(min64(ceil_div(start + t.output.count[d], axis->stride), axis->in) - t.input.start[d], 0);
-        taps.count[d] = axis->kernel;
     }
-    t.weights = stage_by_pixel(scratch + plan->at_weights, &taps, plan->size[DIM_C]);
-    t.weights.stride[DIM_N] = 1; /* a group is the weight's first dimension */
-    stage_load(&t.weights, &p->weight, &taps);
+    t.weights = load_depthwise_taps(&p->weight, t.output.start[DIM_C], channels, scratch + plan->at_weights);
     t.source = is_f32_by_pixel(&p->x) ? stage_in_place(&p->x, &t.input)
                                       : stage_by_pixel(scratch + plan->at_input, &t.input, plan->size[DIM_C]);
     if (!is_f32_by_pixel(&p->x)) stage_load(&t.source, &p->x, &t.input);

@@ -16,6 +16,9 @@ struct depthwise_plan {
 };
 
 void depthwise_choose(const struct problem *p, struct depthwise_plan *plan);
+/* Loads the weights of some groups, with those innermost. */
+struct stage load_depthwise_taps(const struct view *weight, int64_t first, int64_t channels, float *room);
+
 void depthwise_run(struct call *call, const struct problem *p, const struct depthwise_plan *plan);
 
 #endif

@@ -134,8 +134,7 @@ struct gathered gather_columns(const struct gradients *p, const struct box *inpu
     return columns;
 }
 
-struct upcoming gathered_memory(const struct geometry *g, const struct view *dy, const struct box *input,
-                                const struct box *taps) {
+struct box reached_cells(const struct geometry *g, const struct box *input, const struct box *taps) {
     struct box cells = *input;
     cells.start[DIM_C] = taps->start[DIM_N] / g->in_channels * g->out_channels + taps->start[DIM_C];
     cells.count[DIM_C] = taps->count[DIM_C];
@@ -146,6 +145,12 @@ struct upcoming gathered_memory(const struct geometry *g, const struct view *dy,
             reached(axis, input->start[d] + input->count[d] - 1, taps->start[d] + taps->count[d] - 1) - first + 1;
         clip_cells(first, 1, axis->out, &cells.start[d], &cells.count[d]);
     }
+    return cells;
+}
+
+struct upcoming gathered_memory(const struct geometry *g, const struct view *dy, const struct box *input,
+                                const struct box *taps) {
+    const struct box cells = reached_cells(g, input, taps);
     return box_memory(dy, &cells);
 }
 

@@ -34,6 +34,7 @@ bool clip_to_tap(const struct geometry *g, const struct box *taps, struct box *i
 
 /* In all of these, `taps` is a box of one group's weights; its first dimension gives the group. */
 bool taps_leave_image(const struct geometry *g, const struct box *input, const struct box *taps);
+struct box reached_cells(const struct geometry *g, const struct box *input, const struct box *taps);
 struct upcoming gathered_memory(const struct geometry *g, const struct view *dy, const struct box *input,
                                 const struct box *taps);
 
