@@ -67,8 +67,10 @@ static bool schedule(struct call *call, void *job) {
     const int64_t weights = net->hidden * net->output * (GATES + net->projected);
     f->saving = call->out[OUT_SAVED].present;
     const int64_t short_weights = net->steps > 1 ? SHORT_STEP / max64(net->batch, 4) : 0;
-    f->side_by_side =
-        weights < 2 * short_weights && net->cells > 1 && (net->directions == 2 || net->rows >= 4 * PIPELINE_ROWS);
+    /* A first layer with a far wider input would keep the others waiting. */
+    const bool even_layers = net->input <= 6 * (net->layers - 1) * net->output;
+    f->side_by_side = weights < 2 * short_weights && net->cells > 1 &&
+                      (net->directions == 2 || (net->rows >= 4 * PIPELINE_ROWS && even_layers));
     f->short_steps = weights < short_weights;
     const bool pipeline = f->side_by_side && net->directions == 1;
     f->chunk_steps =

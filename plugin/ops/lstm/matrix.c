@@ -43,7 +43,7 @@ static bool panels_pay(const struct call *call, const struct matrix *m, const st
     if (rows < least) return false;
     /* A host's cache makes weights constant when it likes, which must not change a bit. */
     const bool kept = !m->transposed && (m->constant || call->reuse_weights);
-    if (kept && m->n * m->k >= LARGE && (net->batch >= PANEL_ROWS || net->rows >= FEW_ROWS)) return true;
+    if (kept && (net->batch >= PANEL_ROWS || net->rows >= FEW_ROWS)) return true;
     return net->steps > 1 && net->rows >= (m->k < SHORT_K || rows < 6 || m->n * m->k < LARGE ? FEW_ROWS : MANY_ROWS);
 }
 

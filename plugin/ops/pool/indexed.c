@@ -73,8 +73,10 @@ static void cut_bands(const struct call *call, struct job *job) {
         job->slice_cells *= p->axes[a].pooled;
         job->full_slice_cells *= p->axes[a].full;
     }
+    /* Placing and joining bands goes through a slice of each one index at a time, which takes as long as several. */
+    const double idle = (double)round_up(job->count, call->workers) / (double)job->count - 1;
     const bool balanced =
-        job->zeroed || job->count % call->workers == 0 || job->count >= BALANCED_GROUPS * call->workers;
+        job->zeroed || idle * (double)job->slices <= 6 || job->count >= BALANCED_GROUPS * call->workers;
     job->bands = balanced || p->pooled_cells == 0 ? 1 : min64(call->workers, job->slices);
     job->per_tile = job->bands > 1 ? 1 : ceil_div(TILE_BYTES, job->groups.width * touched_bytes(job));
 }
