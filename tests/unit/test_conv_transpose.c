@@ -120,6 +120,30 @@ static void one_pixel_becomes_an_image(void) {
     }
 }
 
+static bool gives_the_same_bits_to_64_workers(struct test_call *call) {
+    const double *first = tensor_values(call->outputs[0]);
+    call->threads = 64, call->order = ORDER_REVERSED;
+    memset(call->outputs[0]->memory, 0xFF, call->outputs[0]->memory_bytes);
+    return call_succeeds(call) && tensor_matches(call->outputs[0], first, 0);
+}
+
+/* Any part of such an output takes nearly all inputs, so the taps are cut too. */
+static void kernels_larger_than_their_image(void) {
+    for (int round = 0; round < 24; round++, tensors_free()) {
+        struct deconv d = {
+            .rank = 2 + round % 2, .batch = 1, .groups = 1, .in_channels = random_int(100, 300), .out_channels = 1};
+        for (int a = 0; a < d.rank; a++) {
+            d.in[a] = d.rank == 2 ? random_int(6, 12) : random_int(3, 5);
+            d.kernel[a] = d.rank == 2 ? random_int(16, 24) : random_int(8, 11);
+            d.stride[a] = random_int(2, 4);
+            d.padding[a] = d.padding_end[a] = (d.kernel[a] - d.stride[a]) / 2;
+        }
+        deconv_set_shapes(&d);
+        struct test_call call = random_call(&d, F32);
+        CU_ASSERT_FATAL(runs_right(&d, &call, 0) && gives_the_same_bits_to_64_workers(&call));
+    }
+}
+
 /* Few random problems are large enough for it. */
 static void thin_layers_by_winograd_keep_every_contract(void) {
     for (int uses = 0, round = 0; uses < 60; round++, tensors_free()) {
@@ -133,10 +157,7 @@ static void thin_layers_by_winograd_keep_every_contract(void) {
         if (!strstr(call.log, "scatter_winograd")) continue;
         uses++;
         CU_ASSERT_FATAL(runs_right(&d, &call, one_in(3)));
-        const double *first = tensor_values(call.outputs[0]);
-        call.threads = 64, call.order = ORDER_REVERSED;
-        memset(call.outputs[0]->memory, 0xFF, call.outputs[0]->memory_bytes);
-        CU_ASSERT_FATAL(call_succeeds(&call) && tensor_matches(call.outputs[0], first, 0));
+        CU_ASSERT_FATAL(gives_the_same_bits_to_64_workers(&call));
     }
 }
 
@@ -160,5 +181,5 @@ static void deep_layers_keep_the_accuracy(void) {
 
 TEST_MAIN(TEST(every_algorithm_matches_the_definition), TEST(epilogues_and_narrow_floats),
           TEST(non_finite_values_reach_only_their_cells), TEST(bits_do_not_depend_on_threads),
-          TEST(one_pixel_becomes_an_image), TEST(thin_layers_by_winograd_keep_every_contract),
-          TEST(deep_layers_keep_the_accuracy))
+          TEST(one_pixel_becomes_an_image), TEST(kernels_larger_than_their_image),
+          TEST(thin_layers_by_winograd_keep_every_contract), TEST(deep_layers_keep_the_accuracy))

@@ -135,7 +135,7 @@ static bool schedule(struct call *call, void *argument) {
     take_views(call, &job->p);
     const bool constant = input_is_constant(call, IN_WEIGHT);
     scatter_choose(p, &job->scatter);
-    job->phase.cycles = job->depthwise.cycles = job->scatter_winograd.cycles = IMPOSSIBLE;
+    job->phase.cycles = job->depthwise.cycles = job->scatter_winograd.shared_cycles = IMPOSSIBLE;
     if (job->scatter.cycles > 0) {
         phase_choose(p, constant, &job->phase);
         depthwise_choose(p, &job->depthwise);
@@ -143,8 +143,8 @@ static bool schedule(struct call *call, void *argument) {
     }
     const double estimates[] = {[ALGORITHM_DEPTHWISE] = job->depthwise.cycles,
                                 [ALGORITHM_PHASE] = job->phase.cycles,
-                                [ALGORITHM_SCATTER] = scatter_shared_cycles(p, &job->scatter),
-                                [ALGORITHM_SCATTER_WINOGRAD] = scatter_shared_cycles(p, &job->scatter_winograd)};
+                                [ALGORITHM_SCATTER] = job->scatter.shared_cycles,
+                                [ALGORITHM_SCATTER_WINOGRAD] = job->scatter_winograd.shared_cycles};
     job->algorithm = ALGORITHM_SCATTER;
     for (enum algorithm other = 0; other < COUNT_OF(estimates); other++)
         if (estimates[other] < estimates[job->algorithm]) job->algorithm = other;

@@ -36,7 +36,8 @@ struct scatter_plan {
     int64_t pixels;     /* at most, in one product */
     int depth;          /* of struct product */
     bool weight_in_place;
-    double cycles;
+    bool lean; /* Products take a stride of taps on the outermost axis, so tiles that are cut there share no work. */
+    double cycles, shared_cycles; /* in all, on one worker and on two */
     int64_t tiles;
 
     /* Offsets into a worker's scratch, in floats. */
@@ -45,10 +46,8 @@ struct scatter_plan {
 
 /* scatter_plan.c */
 void scatter_choose(const struct problem *p, struct scatter_plan *plan);
-/* Sets `cycles` to IMPOSSIBLE if the method does not apply. */
+/* Sets `shared_cycles` to IMPOSSIBLE if the method does not apply. */
 void scatter_choose_winograd(const struct problem *p, struct scatter_plan *plan);
-/* For ranking: the cycles with what it costs to cut a few large tiles for two workers, as their inputs overlap. */
-double scatter_shared_cycles(const struct problem *p, const struct scatter_plan *plan);
 void scatter_divide(const struct problem *p, int64_t workers, struct scatter_plan *plan);
 
 /* The floats that a tile's sums keep on each side of W, so that whole rows of taps can be added. */

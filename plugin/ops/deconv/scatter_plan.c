@@ -22,7 +22,8 @@ static bool weight_fits(const struct problem *p, const struct scatter_plan *plan
     struct stage stage = stage_of_weights(NULL, &part, plan->form == SCATTER_CHANNELS, 0);
     /* Smaller parts must fit too. */
     if (plan->form == SCATTER_CHANNELS && p->g.out_channels % plan->size[DIM_C] != 0) return false;
-    if (box_pixels(&part) < kernel_volume(&p->g)) return false;
+    for (int a = plan->lean ? 4 - p->g.rank : 0; a < 3; a++)
+        if (plan->taps[a] < p->g.axes[a].kernel) return false;
     /* With vectors along pixels, weights are read down their columns, which must then be close. */
     return borrow_weights(&stage, &p->weight, &part) &&
            (plan->form != SCATTER_PIXELS || llabs(stage.stride[DIM_N]) <= 256);
@@ -66,11 +67,12 @@ static void shape_tile(const struct problem *p, struct scatter_plan *plan) {
     for (int a = 2; a >= 0; a--) {
         const struct axis *axis = &g->axes[a];
         const bool apart = axis->dilation > 1 && (axis->kernel - 1) * axis->dilation / axis->stride > (a == 2 ? 64 : 8);
-        taps *= plan->taps[a] = apart ? 1 : even_part(axis->kernel, MAX_TAPS / taps, 1);
+        const int64_t most = plan->lean && a == 3 - g->rank ? min64(axis->stride, MAX_TAPS / taps) : MAX_TAPS / taps;
+        taps *= plan->taps[a] = apart ? 1 : even_part(axis->kernel, most, 1);
         pixels *= axis->in;
     }
     /* Few pixels leave room for long rows of weights, which stream best. */
-    const int64_t columns = winograd ? 128 : pixels <= 64 && plan->form != SCATTER_PIXELS ? 1024 : 384;
+    const int64_t columns = plan->lean ? 1 : winograd ? 128 : pixels <= 64 && plan->form != SCATTER_PIXELS ? 1024 : 384;
     const int64_t channels =
         max64(min64(columns, WEIGHT_FLOATS / max64(g->in_channels * plan->rows.points, 1)) / taps, 1);
     plan->size[DIM_C] = min64(even_part(g->out_channels, channels, channels < 16 ? 1 : 16), g->out_channels);
@@ -138,7 +140,7 @@ static void estimate(const struct problem *p, struct scatter_plan *plan) {
                   adds + calls * 200;
     if (rows->points > 1) each += transform_cycles(p, plan, pixels / (double)(rows->outputs * width), width);
     else if (!scatter_reads_in_place(p, plan->form)) each += pixels * in / (double)lanes * copy_cycles(&p->x, by_pixel);
-    const double staging = plan->weight_in_place ? 0 : weights / (double)lanes * 8;
+    const double staging = plan->weight_in_place ? 0 : weights / (double)lanes * 10;
     plan->cycles =
         products * (each + (restaged ? staging : 0)) + staging * (plan->tiles > 1 ? 2 : 1) + (double)plan->tiles * 1000;
     /* A tile with few of a channels-last y's channels writes only a part of each line. */
@@ -147,49 +149,6 @@ static void estimate(const struct problem *p, struct scatter_plan *plan) {
         view_is_channels_last(&p->y) ? fmax((double)min64(p->y.shape[DIM_C], 16) / (double)run, 1) : 1;
     plan->cycles += (double)view_elements(&p->y) / (double)lanes *
                     (1 + (by_pixel ? 0 : 2) + sparse * copy_cycles(&p->y, plan->form == SCATTER_CHANNELS));
-}
-
-/* Weighing the algorithms would take longer than any of them. It is left with an estimate of zero. */
-static bool is_tiny(const struct problem *p) {
-    return view_elements(&p->y) <= 512 && p->g.groups <= 4 &&
-           (double)view_elements(&p->x) * (double)p->g.out_channels * (double)kernel_volume(&p->g) <= 8192;
-}
-
-void scatter_choose(const struct problem *p, struct scatter_plan *plan) {
-    const bool dilated = p->g.axes[2].dilation > 1;
-    *plan = (struct scatter_plan){.rows = {.outputs = 1, .points = 1}, .g = p->g};
-    if (is_tiny(p)) {
-        plan->form = dilated ? SCATTER_PIXELS : SCATTER_TAPS;
-        shape_tile(p, plan);
-        return;
-    }
-    const enum scatter_form last = dilated ? SCATTER_PIXELS : SCATTER_CHANNELS;
-    for (enum scatter_form form = SCATTER_PIXELS; form <= last; form++) {
-        struct scatter_plan trial = {.form = form, .rows = plan->rows, .g = p->g};
-        shape_tile(p, &trial);
-        estimate(p, &trial);
-        if (form == SCATTER_PIXELS || trial.cycles < plan->cycles) *plan = trial;
-    }
-}
-
-void scatter_choose_winograd(const struct problem *p, struct scatter_plan *plan) {
-    const struct geometry *g = &p->g;
-    const struct axis *h = &g->axes[1];
-    const int64_t taps = ceil_div(h->kernel, h->stride), first = h->pad / h->stride;
-    plan->cycles = IMPOSSIBLE;
-    if (taps < 2 || taps > WINOGRAD_MAX_POINTS - 2 || h->dilation > 1 || h->pad < 0 || is_integer(p) || p->y.add_to ||
-        g->in_channels < 4 || g->axes[2].kernel > MAX_TAPS / h->stride ||
-        (double)g->in_channels * (double)kernel_volume(g) > WEIGHT_FLOATS / 2.0)
-        return;
-    const int64_t cells = min64(h->in + taps - 1, ceil_div(h->out + h->pad, h->stride)) - first;
-    if (cells < 2) return;
-    int64_t outputs = 2;
-    for (int64_t m = 3; m + taps - 1 <= WINOGRAD_MAX_POINTS; m++)
-        if (ceil_div(cells, m) * (m + taps - 1) < ceil_div(cells, outputs) * (outputs + taps - 1)) outputs = m;
-    *plan = (struct scatter_plan){SCATTER_PIXELS, {(int)outputs, (int)taps, (int)(outputs + taps - 1), first}, .g = *g};
-    plan->g.axes[1] = (struct axis){round_up(cells, outputs), h->out, h->stride, h->stride, 1, h->pad % h->stride};
-    shape_tile(p, plan);
-    estimate(p, plan);
 }
 
 /* Cuts one dimension into about `growth` times as many parts; DIMS stands for the groups. Returns whether it can. */
@@ -232,11 +191,65 @@ static void balance(const struct problem *p, int64_t workers, struct scatter_pla
     }
 }
 
-double scatter_shared_cycles(const struct problem *p, const struct scatter_plan *plan) {
-    if (plan->cycles < 200e3 || plan->cycles == IMPOSSIBLE || plan->tiles > 3) return plan->cycles;
+/* Algorithms are ranked by what they cost on two workers. That is more where a few large tiles, once cut, overlap. */
+static void estimate_shared(const struct problem *p, struct scatter_plan *plan) {
+    plan->shared_cycles = plan->cycles;
+    if (plan->cycles < 200e3 || plan->tiles > 3) return;
     struct scatter_plan shared = *plan;
     balance(p, 2, &shared);
-    return 2 * busiest_worker(&shared, 2);
+    plan->shared_cycles = 2 * busiest_worker(&shared, 2);
+}
+
+static void choose_form(const struct problem *p, bool lean, struct scatter_plan *plan) {
+    const enum scatter_form last = p->g.axes[2].dilation > 1 ? SCATTER_PIXELS : SCATTER_CHANNELS;
+    for (enum scatter_form form = SCATTER_PIXELS; form <= last; form++) {
+        struct scatter_plan trial = {.form = form, .rows = {.outputs = 1, .points = 1}, .g = p->g, .lean = lean};
+        shape_tile(p, &trial);
+        estimate(p, &trial);
+        if (form == SCATTER_PIXELS || trial.cycles < plan->cycles) *plan = trial;
+    }
+    estimate_shared(p, plan);
+}
+
+/* Weighing the algorithms would take longer than any of them. It is left with an estimate of zero. */
+static bool is_tiny(const struct problem *p) {
+    return view_elements(&p->y) <= 512 && p->g.groups <= 4 &&
+           (double)view_elements(&p->x) * (double)p->g.out_channels * (double)kernel_volume(&p->g) <= 8192;
+}
+
+void scatter_choose(const struct problem *p, struct scatter_plan *plan) {
+    if (is_tiny(p)) {
+        *plan = (struct scatter_plan){
+            p->g.axes[2].dilation > 1 ? SCATTER_PIXELS : SCATTER_TAPS, {.outputs = 1, .points = 1}, .g = p->g};
+        shape_tile(p, plan);
+        return;
+    }
+    choose_form(p, false, plan);
+    if (p->g.rank == 1 || plan->shared_cycles < 1.2 * plan->cycles) return;
+    struct scatter_plan lean;
+    choose_form(p, true, &lean);
+    if (lean.shared_cycles < plan->shared_cycles) *plan = lean;
+}
+
+void scatter_choose_winograd(const struct problem *p, struct scatter_plan *plan) {
+    const struct geometry *g = &p->g;
+    const struct axis *h = &g->axes[1];
+    const int64_t taps = ceil_div(h->kernel, h->stride), first = h->pad / h->stride;
+    plan->shared_cycles = IMPOSSIBLE;
+    if (taps < 2 || taps > WINOGRAD_MAX_POINTS - 2 || h->dilation > 1 || h->pad < 0 || is_integer(p) || p->y.add_to ||
+        g->in_channels < 4 || g->axes[2].kernel > MAX_TAPS / h->stride ||
+        (double)g->in_channels * (double)kernel_volume(g) > WEIGHT_FLOATS / 2.0)
+        return;
+    const int64_t cells = min64(h->in + taps - 1, ceil_div(h->out + h->pad, h->stride)) - first;
+    if (cells < 2) return;
+    int64_t outputs = 2;
+    for (int64_t m = 3; m + taps - 1 <= WINOGRAD_MAX_POINTS; m++)
+        if (ceil_div(cells, m) * (m + taps - 1) < ceil_div(cells, outputs) * (outputs + taps - 1)) outputs = m;
+    *plan = (struct scatter_plan){SCATTER_PIXELS, {(int)outputs, (int)taps, (int)(outputs + taps - 1), first}, .g = *g};
+    plan->g.axes[1] = (struct axis){round_up(cells, outputs), h->out, h->stride, h->stride, 1, h->pad % h->stride};
+    shape_tile(p, plan);
+    estimate(p, plan);
+    estimate_shared(p, plan);
 }
 
 static void lay_out_winograd(struct scatter_plan *plan, int64_t *used) {
