@@ -9,7 +9,10 @@ import numpy as np
 from bench.measures import GROUPS, Measure, figure
 from bench.suites import MODELS, PEERS, VOICES
 
-MODEL_TITLES = MODELS | {name: f"{name.title()}, in ONNX Runtime" for name in VOICES}
+MODEL_TITLES = MODELS | {
+    name: f"{name.partition('_')[0].title()}, {voice['phonemes']} phonemes, in ONNX Runtime"
+    for name, voice in VOICES.items()
+}
 
 
 def number(value):

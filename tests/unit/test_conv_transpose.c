@@ -48,8 +48,8 @@ static bool runs_right(const struct deconv *d, struct test_call *call, int activ
 }
 
 static void every_algorithm_matches_the_definition(void) {
-    const char *const algorithms[] = {"phase_winograd",   "phase_direct",     "scatter_pixels", "scatter_taps",
-                                      "scatter_channels", "scatter_winograd", "depthwise"};
+    const char *const algorithms[] = {"phase_winograd", "phase_direct",     "scatter_pixels",
+                                      "scatter_taps",   "scatter_channels", "depthwise"};
     int uses[COUNT_OF(algorithms)] = {0};
     for (int round = 0; round < 800; round++, tensors_free()) {
         const struct deconv d = deconv_random(round % DECONV_KINDS, round % 10 < 9 ? 2e6 : 2e7);

@@ -1,6 +1,8 @@
 /* conv_transpose_backward on seeded random problems, against the definition in f64. */
 #include "tests/unit/support/deconv.h"
 
+#include <math.h>
+
 enum { DY, X, WEIGHT };
 enum { DX, DWEIGHT, DBIAS, GRADIENTS };
 
@@ -31,8 +33,11 @@ static bool runs_right(const struct deconv *d, struct test_call *call) {
     const int64_t cells = d->y_shape[2] * d->y_shape[3] * d->y_shape[4];
     for (int64_t i = 0; i < call->inputs[DY]->count; i++) expected[DBIAS][i / cells % d->y_shape[1]] += dy[i];
     bool right = call_succeeds(call);
+    /* A lone channel's dy may sum to nearly nothing, which leaves the rounding of its terms. */
+    const double rounding = 1e-6 * sqrt((double)(cells * d->batch));
     for (int i = 0; right && i < GRADIENTS; i++)
-        right = tensor_matches(call->outputs[i], expected[i], 1e-4 * max_abs(expected[i], call->outputs[i]->count));
+        right = tensor_matches(call->outputs[i], expected[i],
+                               1e-4 * max_abs(expected[i], call->outputs[i]->count) + (i == DBIAS ? rounding : 0));
     if (!right) deconv_print(d, call);
     return right;
 }
