@@ -127,6 +127,31 @@ static bool gives_the_same_bits_to_64_workers(struct test_call *call) {
     return call_succeeds(call) && tensor_matches(call->outputs[0], first, 0);
 }
 
+/* Rows of any length end inside vectors, and the channels fill register blocks or do not. */
+static void channels_first_unet_layers(void) {
+    int uses = 0;
+    for (int round = 0; round < 120; round++, tensors_free()) {
+        struct deconv d = {.rank = (int)random_int(1, 3),
+                           .batch = random_int(1, 3),
+                           .groups = 1,
+                           .in_channels = random_int(1, 70),
+                           .out_channels = random_int(1, 20)};
+        for (int a = 0; a < d.rank; a++) {
+            const bool last = a == d.rank - 1;
+            d.in[a] = last ? random_int(2, d.rank == 1 ? 700 : 40) : random_int(1, d.rank == 2 ? 30 : 6);
+            d.kernel[a] = d.stride[a] = last ? 2 : random_int(1, 3);
+        }
+        deconv_set_shapes(&d);
+        struct test_call call = random_call(&d, F32);
+        call.inputs[0] = tensor_random(F32, d.rank + 2, d.x_shape, ROW_MAJOR);
+        call.outputs[0] = tensor_new(F32, d.rank + 2, d.y_shape, one_in(4) ? random_strided() : ROW_MAJOR);
+        if (one_in(4)) poison(call.inputs[random_int(0, 1)]);
+        CU_ASSERT_FATAL(runs_right(&d, &call, 0) && gives_the_same_bits_to_64_workers(&call));
+        uses += strstr(call.log, "doubling") != NULL;
+    }
+    CU_ASSERT(uses >= 20);
+}
+
 /* Any part of such an output takes nearly all inputs, so the taps are cut too. */
 static void kernels_larger_than_their_image(void) {
     for (int round = 0; round < 24; round++, tensors_free()) {
@@ -181,5 +206,5 @@ static void deep_layers_keep_the_accuracy(void) {
 
 TEST_MAIN(TEST(every_algorithm_matches_the_definition), TEST(epilogues_and_narrow_floats),
           TEST(non_finite_values_reach_only_their_cells), TEST(bits_do_not_depend_on_threads),
-          TEST(one_pixel_becomes_an_image), TEST(kernels_larger_than_their_image),
+          TEST(one_pixel_becomes_an_image), TEST(kernels_larger_than_their_image), TEST(channels_first_unet_layers),
           TEST(thin_layers_by_winograd_keep_every_contract), TEST(deep_layers_keep_the_accuracy))

@@ -21,6 +21,8 @@ static const TenonAttrSpec attrs[] = {GEOMETRY_ATTRS};
 static const char *const samples[] = {
     "conv_transpose_backward dy=2x4x10x12 x=2x8x5x6 weight=8x4x4x4 stride=2 padding=1 dx=: dweight=: dbias=:",
     "conv_transpose_backward dy=4x24x48x48:cl x=4x32x24x24:cl weight=32x24x2x2 stride=2 dx=: dweight=: dbias=:",
+    "conv_transpose_backward dy=2x20x10x14:cl x=2x20x5x7:cl weight=20x1x4x4 stride=2 padding=1 groups=20 dx=: "
+    "dweight=:",
     ("conv_transpose_backward dy=1x6x25:bf16 x=1x6x7:bf16:c8 weight=6x2x4:bf16 stride=3 dilation=2 groups=3 dx=:c8 "
      "dweight=:f32"),
 };

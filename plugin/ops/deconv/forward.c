@@ -1,6 +1,7 @@
 /* The conv_transpose operator. */
 #include "plugin/ops/copy.h"
 #include "plugin/ops/deconv/depthwise.h"
+#include "plugin/ops/deconv/doubling.h"
 #include "plugin/ops/deconv/phase.h"
 #include "plugin/ops/deconv/quantized.h"
 #include "plugin/ops/deconv/scatter.h"
@@ -38,7 +39,10 @@ static const char *const samples[] = {
     "conv_transpose x=2x48x12x12:cl weight=48x32x4x4 bias=32 stride=2 padding=1 activation=relu",
     "conv_transpose x=1x32x3x4x13:cl weight=32x24x2x2x2 stride=2",
     "conv_transpose x=1x32x40x40 weight=32x3x3x3 residual=1x3x79x79:c8 stride=2 padding=1 y=:c16",
+    "conv_transpose x=2x24x13x19 weight=24x7x2x2 bias=7 stride=2",
+    "conv_transpose x=1x40x21x30 weight=40x2x6x6 stride=2 padding=2",
     "conv_transpose x=1x64x2 weight=64x32x16 bias=32 stride=8",
+    "conv_transpose x=1x21x9x11:cl weight=21x32x4x4 stride=2 padding=1",
     "conv_transpose x=1x6x9:f16 weight=6x2x3:f16 stride=2 dilation=3 groups=2 padding=2 padding_end=-1",
     "conv_transpose x=1x24x9x9:cl weight=24x1x4x4 stride=2 padding=1 groups=24",
     "conv_transpose x=1x64x16x16:bf16 weight=64x64x2x2:bf16 bias=64:bf16 stride=2",
@@ -46,7 +50,13 @@ static const char *const samples[] = {
      "x_scale=0.02 x_zero_point=128 y_scale=0.5 y=:i8"),
 };
 
-enum algorithm { ALGORITHM_PHASE, ALGORITHM_SCATTER, ALGORITHM_SCATTER_WINOGRAD, ALGORITHM_DEPTHWISE };
+enum algorithm {
+    ALGORITHM_PHASE,
+    ALGORITHM_SCATTER,
+    ALGORITHM_SCATTER_WINOGRAD,
+    ALGORITHM_DEPTHWISE,
+    ALGORITHM_DOUBLING
+};
 
 struct job {
     struct problem p;
@@ -54,6 +64,7 @@ struct job {
     struct phase_plan phase;
     struct scatter_plan scatter, scatter_winograd;
     struct depthwise_plan depthwise;
+    struct doubling_plan doubling;
 };
 
 static bool read_activation(struct call *call, struct problem *p) {
@@ -128,55 +139,65 @@ static double hash_cycles(const struct view *weight) {
     return (double)view_elements(weight) * weight->item / 10;
 }
 
+/* Returns the estimate of the one that it chose. */
+static double choose_algorithm(struct job *job, bool constant) {
+    const struct problem *p = &job->p;
+    job->algorithm = ALGORITHM_SCATTER;
+    scatter_choose(p, &job->scatter);
+    if (job->scatter.cycles == 0) return 0;
+    phase_choose(p, constant, &job->phase);
+    scatter_choose_winograd(p, &job->scatter_winograd);
+    depthwise_choose(p, &job->depthwise);
+    doubling_choose(p, &job->doubling);
+    const double estimates[] = {[ALGORITHM_PHASE] = job->phase.cycles,
+                                [ALGORITHM_SCATTER] = job->scatter.shared_cycles,
+                                [ALGORITHM_SCATTER_WINOGRAD] = job->scatter_winograd.shared_cycles,
+                                [ALGORITHM_DEPTHWISE] = job->depthwise.cycles,
+                                [ALGORITHM_DOUBLING] = job->doubling.cycles};
+    for (enum algorithm other = 0; other < COUNT_OF(estimates); other++)
+        if (estimates[other] < estimates[job->algorithm]) job->algorithm = other;
+    return estimates[job->algorithm];
+}
+
+static void set_tiles(struct call *call, const char *algorithm, int64_t tiles, int64_t scratch_floats) {
+    call->algorithm = algorithm;
+    call->max_workers = tiles;
+    call->worker_bytes = scratch_floats * sizeof(float);
+}
+
 static bool schedule(struct call *call, void *argument) {
     static const char *const scatter_names[] = {"scatter_pixels", "scatter_taps", "scatter_channels"};
     struct job *job = argument;
     const struct problem *p = &job->p;
     take_views(call, &job->p);
     const bool constant = input_is_constant(call, IN_WEIGHT);
-    scatter_choose(p, &job->scatter);
-    job->phase.cycles = job->depthwise.cycles = job->scatter_winograd.shared_cycles = IMPOSSIBLE;
-    if (job->scatter.cycles > 0) {
-        phase_choose(p, constant, &job->phase);
-        depthwise_choose(p, &job->depthwise);
-        scatter_choose_winograd(p, &job->scatter_winograd);
-    }
-    const double estimates[] = {[ALGORITHM_DEPTHWISE] = job->depthwise.cycles,
-                                [ALGORITHM_PHASE] = job->phase.cycles,
-                                [ALGORITHM_SCATTER] = job->scatter.shared_cycles,
-                                [ALGORITHM_SCATTER_WINOGRAD] = job->scatter_winograd.shared_cycles};
-    job->algorithm = ALGORITHM_SCATTER;
-    for (enum algorithm other = 0; other < COUNT_OF(estimates); other++)
-        if (estimates[other] < estimates[job->algorithm]) job->algorithm = other;
-    const double cycles = estimates[job->algorithm];
+    const double cycles = choose_algorithm(job, constant);
     if (!constant && cycles > MIN_CYCLES_TO_HASH) {
         struct phase_plan packed;
         phase_choose(p, true, &packed);
         call->reuse_weights = packed.cycles + hash_cycles(&p->weight) < 0.95 * cycles;
     }
 
+    const int64_t workers = call->context.concurrency;
     call->shared_bytes = all_table_floats(p) * sizeof(float);
-    if (job->algorithm == ALGORITHM_PHASE) {
-        phase_divide(p, call->context.concurrency, &job->phase);
-        call->algorithm = phase_name(&job->phase);
+    switch (job->algorithm) {
+    case ALGORITHM_PHASE:
+        phase_divide(p, workers, &job->phase);
+        set_tiles(call, phase_name(&job->phase), job->phase.tiles, job->phase.scratch_floats);
         call->shared_bytes += constant ? 0 : job->phase.pack_floats * sizeof(float);
-        call->worker_bytes = job->phase.scratch_floats * sizeof(float);
-        call->max_workers = job->phase.tiles;
-    } else if (job->algorithm == ALGORITHM_DEPTHWISE) {
-        call->algorithm = "depthwise";
-        call->worker_bytes = job->depthwise.scratch_floats * sizeof(float);
-        call->max_workers = job->depthwise.tiles;
-    } else if (job->algorithm == ALGORITHM_SCATTER_WINOGRAD) {
-        scatter_divide(p, call->context.concurrency, &job->scatter_winograd);
+        break;
+    case ALGORITHM_SCATTER:
+        scatter_divide(p, workers, &job->scatter);
+        set_tiles(call, scatter_names[job->scatter.form], job->scatter.tiles, job->scatter.scratch_floats);
+        break;
+    case ALGORITHM_SCATTER_WINOGRAD: /* The plain one stays in reserve for sums that come out non-finite. */
+        scatter_divide(p, workers, &job->scatter_winograd);
         scatter_divide(p, 1, &job->scatter);
-        call->algorithm = "scatter_winograd";
-        call->worker_bytes = max64(job->scatter_winograd.scratch_floats, job->scatter.scratch_floats) * sizeof(float);
-        call->max_workers = job->scatter_winograd.tiles;
-    } else {
-        scatter_divide(p, call->context.concurrency, &job->scatter);
-        call->algorithm = scatter_names[job->scatter.form];
-        call->worker_bytes = job->scatter.scratch_floats * sizeof(float);
-        call->max_workers = job->scatter.tiles;
+        set_tiles(call, "scatter_winograd", job->scatter_winograd.tiles,
+                  max64(job->scatter_winograd.scratch_floats, job->scatter.scratch_floats));
+        break;
+    case ALGORITHM_DEPTHWISE: set_tiles(call, "depthwise", job->depthwise.tiles, job->depthwise.scratch_floats); break;
+    case ALGORITHM_DOUBLING: set_tiles(call, "doubling", job->doubling.tiles, job->doubling.scratch_floats); break;
     }
     call->max_workers = workers_for_cycles(call->max_workers, cycles);
     return true;
@@ -198,6 +219,7 @@ static bool run(struct call *call, void *argument) {
     if (job->algorithm == ALGORITHM_SCATTER ||
         (job->algorithm == ALGORITHM_SCATTER_WINOGRAD && !scatter_run(call, p, &job->scatter_winograd)))
         scatter_run(call, p, &job->scatter);
+    if (job->algorithm == ALGORITHM_DOUBLING) doubling_run(call, p, &job->doubling);
     if (job->algorithm == ALGORITHM_DEPTHWISE) depthwise_run(call, p, &job->depthwise);
     return job->algorithm != ALGORITHM_PHASE ||
            phase_run(call, p, &job->phase, input_is_constant(call, IN_WEIGHT) ? NULL : bias + all_table_floats(p));

@@ -71,10 +71,14 @@ struct sums {
     int64_t floats;
 };
 
+/* Whether the sums, with the bias, are all that y is to hold. */
+static inline bool sums_are_final(const struct problem *p) {
+    return !p->y.add_to && !p->residual.present && p->activation == ACTIVATION_NONE && !is_integer(p);
+}
+
 /* Whether sums with channels innermost may be written straight to y, with no call to finish_tile. */
 static inline bool sums_can_go_in_place(const struct problem *p) {
-    return is_f32_by_pixel(&p->y) && !p->y.add_to && !p->residual.present && p->activation == ACTIVATION_NONE &&
-           !is_integer(p);
+    return is_f32_by_pixel(&p->y) && sums_are_final(p);
 }
 
 /* Writes or adds them to an image. */

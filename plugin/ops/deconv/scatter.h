@@ -44,7 +44,7 @@ struct scatter_plan {
     int64_t at_input, at_weights, at_points, at_products, at_combined, at_sums, at_spare, scratch_floats;
 };
 
-/* scatter_plan.c */
+/* scatter_plan.c. A tiny problem gets an estimate of zero: weighing the algorithms would take longer than any. */
 void scatter_choose(const struct problem *p, struct scatter_plan *plan);
 /* Sets `shared_cycles` to IMPOSSIBLE if the method does not apply. */
 void scatter_choose_winograd(const struct problem *p, struct scatter_plan *plan);

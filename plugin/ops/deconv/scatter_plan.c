@@ -26,7 +26,7 @@ static bool weight_fits(const struct problem *p, const struct scatter_plan *plan
         if (plan->taps[a] < p->g.axes[a].kernel) return false;
     /* With vectors along pixels, weights are read down their columns, which must then be close. */
     return borrow_weights(&stage, &p->weight, &part) &&
-           (plan->form != SCATTER_PIXELS || llabs(stage.stride[DIM_N]) <= 256);
+           (plan->form != SCATTER_PIXELS || llabs(stage.stride[DIM_N]) < 256);
 }
 
 /* The most inputs that reach `outputs` cells through `taps`. */
@@ -211,7 +211,6 @@ static void choose_form(const struct problem *p, bool lean, struct scatter_plan 
     estimate_shared(p, plan);
 }
 
-/* Weighing the algorithms would take longer than any of them. It is left with an estimate of zero. */
 static bool is_tiny(const struct problem *p) {
     return view_elements(&p->y) <= 512 && p->g.groups <= 4 &&
            (double)view_elements(&p->x) * (double)p->g.out_channels * (double)kernel_volume(&p->g) <= 8192;

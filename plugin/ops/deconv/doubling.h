@@ -1,0 +1,20 @@
+/* The doubling algorithm, for the layers of a channels-first U-Net: the kernel is the stride, which is 2 on W. Vectors
+ * run along pixels, so nothing is transposed, and each product writes y itself while the next one runs. */
+#ifndef TENON_DECONV_DOUBLING_H
+#define TENON_DECONV_DOUBLING_H
+
+#include "plugin/ops/deconv/problem.h"
+
+/* A tile is a run of pixels of one image, with all channels. */
+struct doubling_plan {
+    double cycles; /* IMPOSSIBLE if it does not apply */
+    int64_t tiles;
+
+    /* Offsets into a worker's scratch, in floats. */
+    int64_t at_weights, at_pairs, at_input, scratch_floats;
+};
+
+void doubling_choose(const struct problem *p, struct doubling_plan *plan);
+void doubling_run(struct call *call, const struct problem *p, const struct doubling_plan *plan);
+
+#endif
