@@ -64,12 +64,13 @@ static size_t workspace_bytes(const struct call *call, int workers) {
 static bool schedule(struct call *call) {
     call->algorithm = "none";
     call->max_workers = 1;
+    call->context.concurrency = clamp64(call->context.concurrency, 1, MAX_WORKERS);
     if (has_work(call) && !op_of(call)->schedule(call, job_of(call))) return false;
     if ((call->shared_bytes | call->worker_bytes) >> 48)
         return UNSUPPORTED(call, "needs over 2^48 bytes of workspace, which is the limit");
     call->shared_bytes = round_up((int64_t)call->shared_bytes, ALIGNMENT);
     call->worker_bytes = round_up((int64_t)call->worker_bytes, ALIGNMENT);
-    call->workers = (int)clamp64(min64(call->context.concurrency, call->max_workers), 1, MAX_WORKERS);
+    call->workers = (int)clamp64(call->max_workers, 1, call->context.concurrency);
     return true;
 }
 

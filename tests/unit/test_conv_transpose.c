@@ -135,7 +135,7 @@ static void channels_first_unet_layers(void) {
                            .batch = random_int(1, 3),
                            .groups = 1,
                            .in_channels = random_int(1, 70),
-                           .out_channels = random_int(1, 20)};
+                           .out_channels = random_int(1, 40)};
         for (int a = 0; a < d.rank; a++) {
             const bool last = a == d.rank - 1;
             d.in[a] = last ? random_int(2, d.rank == 1 ? 700 : 40) : random_int(1, d.rank == 2 ? 30 : 6);

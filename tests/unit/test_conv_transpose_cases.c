@@ -127,6 +127,9 @@ static void workspace_is_bounded_and_fits_64_workers(void) {
     const int64_t layers[][5] = {/* channels in and out, side, kernel, stride */ {256, 128, 64, 3, 2},
                                  {256, 256, 32, 4, 2},
                                  {1024, 512, 28, 2, 2},
+                                 {256, 128, 64, 2, 2},
+                                 {64, 3, 512, 4, 2},
+                                 {512, 1, 4000, 48, 8},
                                  {64, 3, 20000, 4, 2},
                                  {512, 512, 9000, 4, 2}};
     for (size_t i = 0; i < COUNT_OF(layers); i++) {

@@ -42,18 +42,25 @@ void doubling_choose(const struct problem *p, struct doubling_plan *plan) {
     const struct product_kernels *kernels = product_kernels();
     const int64_t rows = round_up(2 * pair_count(g), BLOCK_ROWS), weights = rows * g->in_channels;
     const double vectors = (double)(g->batch * round_up(plane_pixels(g), kernels->panel)) / kernels->lanes;
-    plan->tiles = g->batch * ceil_div(plane_pixels(g), PIXELS);
+    plan->runs = g->batch * ceil_div(plane_pixels(g), PIXELS);
     plan->cycles = vectors * ((double)weights / 2 + (double)(3 * rows + 4 * g->in_channels)) +
-                   (double)plan->tiles * 600 + (double)weights;
+                   (double)plan->runs * 600 + (double)weights;
     plan->scratch_floats = 16; /* for what the worker remembers */
     plan->at_weights = take_floats(&plan->scratch_floats, weights);
     plan->at_pairs = take_floats(&plan->scratch_floats, pair_count(g) * (int64_t)(sizeof(struct pair) / sizeof(float)));
     plan->at_input = take_floats(&plan->scratch_floats, g->in_channels * X_ROW);
 }
 
-/* At the start of a worker's scratch. */
+/* Where runs are few, workers share the weights out too. Each part copies its run of x again. */
+void doubling_divide(const struct problem *p, int64_t workers, struct doubling_plan *plan) {
+    const int64_t all = pair_count(&p->g), wanted = plan->runs % workers ? ceil_div(4 * workers, plan->runs) : 1;
+    plan->pairs = round_up(ceil_div(all, clamp64(all / 24, 1, wanted)), DOUBLING_PAIRS);
+    plan->tiles = plan->runs * ceil_div(all, plan->pairs);
+}
+
+/* At the start of a worker's scratch: the first pair of the part that the rest of it holds. */
 struct held {
-    bool weights;
+    int64_t first;
 };
 
 struct run {
@@ -61,33 +68,34 @@ struct run {
     const struct doubling_plan *plan;
 };
 
-/* `blocks` blocks, each of `rows` rows, from block `first` on. */
+/* `blocks` blocks, each of `rows` rows, from row `first` on. */
 static void pack_blocks(const struct view *weight, int64_t first, int64_t blocks, int64_t rows, float *pack) {
     const int64_t terms = weight->shape[DIM_N], shape[] = {blocks, terms, rows};
-    struct view to = view_dense(pack + first * terms * BLOCK_ROWS, DTYPE_F32, 3, shape);
-    struct view from = view_dense((float *)weight->data + first * BLOCK_ROWS, DTYPE_F32, 3, shape);
+    struct view to = view_dense(pack, DTYPE_F32, 3, shape);
+    struct view from = view_dense((float *)weight->data + first, DTYPE_F32, 3, shape);
     to.stride[0] = terms * BLOCK_ROWS, to.stride[1] = BLOCK_ROWS;
     from.stride[0] = BLOCK_ROWS, from.stride[1] = weight->stride[DIM_N];
     if (blocks && rows) copy_view(&to, &from);
 }
 
-static void prepare_worker(const struct run *run, float *scratch) {
+static void prepare_part(const struct run *run, int64_t first, int64_t count, float *scratch) {
     const struct problem *p = run->p;
     const struct geometry *g = &p->g;
-    const int64_t whole = 2 * pair_count(g) / BLOCK_ROWS, rest = 2 * pair_count(g) % BLOCK_ROWS;
+    const int64_t whole = count / DOUBLING_PAIRS, rest = count % DOUBLING_PAIRS;
+    float *pack = scratch + run->plan->at_weights, *last = pack + whole * g->in_channels * BLOCK_ROWS;
     /* What only fills out a block or a panel is never stored, but must not be slow to multiply. */
-    float *pack = scratch + run->plan->at_weights;
     memset(scratch + run->plan->at_input, 0, g->in_channels * X_ROW * sizeof(float));
-    if (rest) memset(pack + whole * g->in_channels * BLOCK_ROWS, 0, g->in_channels * BLOCK_ROWS * sizeof(float));
-    pack_blocks(&p->weight, 0, whole, BLOCK_ROWS, pack);
-    pack_blocks(&p->weight, whole, 1, rest, pack);
+    if (rest) memset(last, 0, g->in_channels * BLOCK_ROWS * sizeof(float));
+    pack_blocks(&p->weight, 2 * first, whole, BLOCK_ROWS, pack);
+    pack_blocks(&p->weight, 2 * (first + count - rest), 1, 2 * rest, last);
 
     struct pair *pair = (struct pair *)(scratch + run->plan->at_pairs);
     const int64_t *stride = p->y.stride;
-    for (int64_t c = 0; c < g->out_channels; c++)
-        for (int64_t d = 0; d < g->axes[0].kernel; d++)
-            for (int64_t h = 0; h < g->axes[1].kernel; h++)
-                *pair++ = (struct pair){c * stride[DIM_C] + d * stride[DIM_D] + h * stride[DIM_H], p->bias[c]};
+    for (int64_t i = first; i < first + count; i++) {
+        const int64_t h = i % g->axes[1].kernel, d = i / g->axes[1].kernel % g->axes[0].kernel,
+                      c = i / g->axes[1].kernel / g->axes[0].kernel;
+        *pair++ = (struct pair){c * stride[DIM_C] + d * stride[DIM_D] + h * stride[DIM_H], p->bias[c]};
+    }
 }
 
 /* Where in a plane of y the outputs of an input line start. */
@@ -111,7 +119,7 @@ static void place_landings(const struct problem *p, int64_t first, int64_t count
     }
 }
 
-/* The pixels of a tile, in each channel of x. */
+/* The pixels of a run, in each channel of x. */
 static struct view tile_input(const struct problem *p, int64_t number, int64_t *image, int64_t *first) {
     int64_t count;
     *image = number;
@@ -127,19 +135,21 @@ static void run_tile(void *job, int64_t number, void *room) {
     const struct problem *p = run->p;
     float *scratch = room;
     struct held *held = room;
-    if (!held->weights) prepare_worker(run, scratch);
-    held->weights = true;
+    int64_t part = number / run->plan->runs, first_pair, pairs;
+    take_part(&part, pair_count(&p->g), run->plan->pairs, &first_pair, &pairs);
+    if (held->first != first_pair) prepare_part(run, first_pair, pairs, scratch);
+    held->first = first_pair;
 
     int64_t image, first;
-    const struct view next = tile_input(p, min64(number + 1, run->plan->tiles - 1), &image, &first),
-                      x = tile_input(p, number, &image, &first);
+    const struct view next = tile_input(p, (number + 1) % run->plan->runs, &image, &first),
+                      x = tile_input(p, number % run->plan->runs, &image, &first);
     struct view staged = view_dense(scratch + run->plan->at_input, DTYPE_F32, 2, x.shape);
     staged.stride[0] = X_ROW;
     copy_view(&staged, &x);
     struct landing landings[2 * PIXELS / 4];
     place_landings(p, first, x.shape[1], landings);
     doubling_kernels()->multiply(&(struct doubling){.k = p->g.in_channels,
-                                                    .pair_count = pair_count(&p->g),
+                                                    .pair_count = pairs,
                                                     .panels = ceil_div(x.shape[1], product_kernels()->panel),
                                                     .a = scratch + run->plan->at_weights,
                                                     .x = (const float *)staged.data,
@@ -153,6 +163,6 @@ static void run_tile(void *job, int64_t number, void *room) {
 }
 
 void doubling_run(struct call *call, const struct problem *p, const struct doubling_plan *plan) {
-    for (int w = 0; w < call->workers; w++) ((struct held *)worker_scratch(call, w))->weights = false;
+    for (int w = 0; w < call->workers; w++) ((struct held *)worker_scratch(call, w))->first = -1;
     call_parallel(call, plan->tiles, run_tile, &(struct run){p, plan});
 }

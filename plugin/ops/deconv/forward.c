@@ -197,7 +197,10 @@ static bool schedule(struct call *call, void *argument) {
                   max64(job->scatter_winograd.scratch_floats, job->scatter.scratch_floats));
         break;
     case ALGORITHM_DEPTHWISE: set_tiles(call, "depthwise", job->depthwise.tiles, job->depthwise.scratch_floats); break;
-    case ALGORITHM_DOUBLING: set_tiles(call, "doubling", job->doubling.tiles, job->doubling.scratch_floats); break;
+    case ALGORITHM_DOUBLING:
+        doubling_divide(p, workers, &job->doubling);
+        set_tiles(call, "doubling", job->doubling.tiles, job->doubling.scratch_floats);
+        break;
     }
     call->max_workers = workers_for_cycles(call->max_workers, cycles);
     return true;

@@ -174,8 +174,7 @@ static double busiest_worker(const struct scatter_plan *plan, int64_t workers) {
     return plan->cycles / (double)plan->tiles * (double)ceil_div(plan->tiles, workers);
 }
 
-/* No sum depends on the tile, so it may shrink, within the same scratch, while that lets the busiest worker end sooner.
- */
+/* No sum depends on the tile, so it may shrink, within the same scratch, while the busiest worker gains. */
 static void balance(const struct problem *p, int64_t workers, struct scatter_plan *plan) {
     while (plan->tiles < 8 * workers && plan->cycles > 30e3 * (double)plan->tiles) {
         const double growth = fmin(2, (double)round_up(plan->tiles + 1, workers) / (double)plan->tiles);
@@ -236,9 +235,11 @@ void scatter_choose_winograd(const struct problem *p, struct scatter_plan *plan)
     const int64_t taps = ceil_div(h->kernel, h->stride), first = h->pad / h->stride;
     plan->shared_cycles = IMPOSSIBLE;
     if (taps < 2 || taps > WINOGRAD_MAX_POINTS - 2 || h->dilation > 1 || h->pad < 0 || is_integer(p) || p->y.add_to ||
-        g->in_channels < 4 || g->axes[2].kernel > MAX_TAPS / h->stride ||
-        (double)g->in_channels * (double)kernel_volume(g) > WEIGHT_FLOATS / 2.0)
+        g->in_channels < 4)
         return;
+    /* Its points and products have no parts of their own, so they must be small. */
+    const double columns = (double)g->axes[0].kernel * (double)h->stride * (double)g->axes[2].kernel;
+    if (columns > 384 || (double)g->in_channels * fmax(columns, 32) > WEIGHT_FLOATS / 4.0) return;
     const int64_t cells = min64(h->in + taps - 1, ceil_div(h->out + h->pad, h->stride)) - first;
     if (cells < 2) return;
     int64_t outputs = 2;
