@@ -139,16 +139,27 @@ static double hash_cycles(const struct view *weight) {
     return (double)view_elements(weight) * weight->item / 10;
 }
 
+static double least_direct_cycles(const struct geometry *g) {
+    double cycles = (double)g->batch * (double)g->groups * (double)g->in_channels * (double)g->out_channels;
+    for (const struct axis *axis = g->axes; axis < g->axes + 3; axis++)
+        cycles *= (double)min64(axis->in, axis->out / axis->stride) * (double)axis->kernel;
+    return cycles / (2 * product_kernels()->lanes);
+}
+
 /* Returns the estimate of the one that it chose. */
 static double choose_algorithm(struct job *job, bool constant) {
     const struct problem *p = &job->p;
     job->algorithm = ALGORITHM_SCATTER;
-    scatter_choose(p, &job->scatter);
-    if (job->scatter.cycles == 0) return 0;
+    if (scatter_takes_tiny(p, &job->scatter)) return 0;
     phase_choose(p, constant, &job->phase);
-    scatter_choose_winograd(p, &job->scatter_winograd);
     depthwise_choose(p, &job->depthwise);
     doubling_choose(p, &job->doubling);
+    const double rival = fmin(job->phase.cycles, fmin(job->depthwise.cycles, job->doubling.cycles));
+    scatter_choose_winograd(p, rival, &job->scatter_winograd);
+    /* Plain scatter is planned only if it could win, or must stand in reserve for the one above. */
+    job->scatter.shared_cycles = IMPOSSIBLE;
+    if (rival >= fmin(least_direct_cycles(&p->g), job->scatter_winograd.shared_cycles))
+        scatter_choose(p, fmin(rival, job->scatter_winograd.shared_cycles), &job->scatter);
     const double estimates[] = {[ALGORITHM_PHASE] = job->phase.cycles,
                                 [ALGORITHM_SCATTER] = job->scatter.shared_cycles,
                                 [ALGORITHM_SCATTER_WINOGRAD] = job->scatter_winograd.shared_cycles,

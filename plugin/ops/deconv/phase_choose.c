@@ -3,6 +3,7 @@
 #include "plugin/ops/deconv/phase.h"
 
 #include <errno.h>
+#include <math.h>
 
 /* The product of the axes' error gains that keeps the error under half of the accuracy contract. */
 #define MAX_ERROR_GAIN 12.0
@@ -118,7 +119,7 @@ static void estimate(const struct problem *p, bool constant, struct phase_plan *
     cycles += images * all.outputs * out_vectors * (1.5 + (all.passes ? 2 + 1.2 * all.passes : 0));
     cycles += (double)view_elements(&p->y) / (double)lanes * copy_cycles(&p->y, true);
     if (!plan->x_in_place) cycles += (double)view_elements(&p->x) / (double)lanes * copy_cycles(&p->x, true);
-    plan->box_stream_cycles = streaming_cycles(pack_bytes, pack_bytes);
+    plan->box_stream_cycles = fmax(streaming_cycles(pack_bytes, pack_bytes), pack_bytes / 20);
     cycles += tiles * tile_cycles(plan);
     if (!constant)
         cycles +=

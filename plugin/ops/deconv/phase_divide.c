@@ -64,6 +64,12 @@ static bool shrink_box(const struct geometry *g, double growth, struct phase_pla
     return true;
 }
 
+static int64_t box_rows(const struct phase_plan *plan) {
+    int64_t rows = plan->images;
+    for (const struct phase_axis *axis = plan->axes; axis < plan->axes + 3; axis++) rows *= axis->box / axis->outputs;
+    return rows;
+}
+
 /* The part of the work that a box holds. */
 static double box_share(const struct geometry *g, const struct phase_plan *plan) {
     double share = (double)plan->images / (double)g->batch;
@@ -102,6 +108,8 @@ static void balance(const struct geometry *g, int64_t workers, struct phase_plan
             *plan = trial;
         }
         if (trial.tiles >= 8 * workers || tile < 8 * tile_cycles(plan) || !shrink_box(g, 1.1, &trial)) return;
+        /* Fewer rows cannot keep the FMA units busy. */
+        if (plan->tiles >= workers && box_rows(&trial) < 6) return;
         count_tiles(g, &trial);
     }
 }

@@ -44,10 +44,14 @@ struct scatter_plan {
     int64_t at_input, at_weights, at_points, at_products, at_combined, at_sums, at_spare, scratch_floats;
 };
 
-/* scatter_plan.c. A tiny problem gets an estimate of zero: weighing the algorithms would take longer than any. */
-void scatter_choose(const struct problem *p, struct scatter_plan *plan);
-/* Sets `shared_cycles` to IMPOSSIBLE if the method does not apply. */
-void scatter_choose_winograd(const struct problem *p, struct scatter_plan *plan);
+/* ---- scatter_plan.c ---- */
+
+/* Plans a problem so small that weighing the algorithms would take longer than any of them. */
+bool scatter_takes_tiny(const struct problem *p, struct scatter_plan *plan);
+
+/* An estimate above `rival` is not refined. The second sets `shared_cycles` to IMPOSSIBLE if it does not apply. */
+void scatter_choose(const struct problem *p, double rival, struct scatter_plan *plan);
+void scatter_choose_winograd(const struct problem *p, double rival, struct scatter_plan *plan);
 void scatter_divide(const struct problem *p, int64_t workers, struct scatter_plan *plan);
 
 /* The floats that a tile's sums keep on each side of W, so that whole rows of taps can be added. */

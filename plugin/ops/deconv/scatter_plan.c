@@ -107,7 +107,7 @@ static double transform_cycles(const struct problem *p, const struct scatter_pla
     const double in = (double)plan->g.in_channels, columns = (double)product_columns(plan),
                  vectors = (double)ceil_div(width, product_kernels()->lanes);
     const double staging = winograd_rows_read_in_place(p) ? 0 : copy_cycles(&p->x, false) * plan->rows.points;
-    return strips * ((3 * in + 2 * columns) * (vectors + 0.3) * plan->rows.points + in * vectors * staging + in + 200);
+    return strips * ((3 * in + 2 * columns) * (vectors + 0.8) * plan->rows.points + in * vectors * staging + in + 200);
 }
 
 static void estimate(const struct problem *p, struct scatter_plan *plan) {
@@ -135,11 +135,14 @@ static void estimate(const struct problem *p, struct scatter_plan *plan) {
     }
     const double weights = in * (double)(columns * rows->points), all_weights = (double)view_elements(&p->weight) * 4;
     const bool by_pixel = plan->form != SCATTER_PIXELS, restaged = all_weights > weights * 4 * (double)plan->groups;
+    /* The planes of several images do not follow each other. */
+    const bool spans_images = plan->size[DIM_N] > 1 && 2 * pixels <= (double)(plan->size[DIM_N] * plan->pixels);
     double each = overlapped(vectors * (in * (all_weights > 600e3 ? 0.6 : 0.5) + 1.5),
                              streaming_cycles(weights * 4, all_weights) * (plan->weight_in_place ? 1.3 : 1)) +
                   adds + calls * 200;
     if (rows->points > 1) each += transform_cycles(p, plan, pixels / (double)(rows->outputs * width), width);
-    else if (!scatter_reads_in_place(p, plan->form)) each += pixels * in / (double)lanes * copy_cycles(&p->x, by_pixel);
+    else if (!scatter_reads_in_place(p, plan->form) || (!by_pixel && spans_images))
+        each += pixels * in / (double)lanes * copy_cycles(&p->x, by_pixel);
     const double staging = plan->weight_in_place ? 0 : weights / (double)lanes * 10;
     plan->cycles =
         products * (each + (restaged ? staging : 0)) + staging * (plan->tiles > 1 ? 2 : 1) + (double)plan->tiles * 1000;
@@ -147,8 +150,10 @@ static void estimate(const struct problem *p, struct scatter_plan *plan) {
     const int64_t run = plan->size[DIM_C] * plan->groups;
     const double sparse =
         view_is_channels_last(&p->y) ? fmax((double)min64(p->y.shape[DIM_C], 16) / (double)run, 1) : 1;
+    /* The pixel form interleaves its phases, and for such a y its channels too. */
+    const double weaving = by_pixel ? 0 : run > 1 && view_is_channels_last(&p->y) ? 14 : 2;
     plan->cycles += (double)view_elements(&p->y) / (double)lanes *
-                    (1 + (by_pixel ? 0 : 2) + sparse * copy_cycles(&p->y, plan->form == SCATTER_CHANNELS));
+                    (1 + weaving + sparse * copy_cycles(&p->y, plan->form == SCATTER_CHANNELS));
 }
 
 /* Cuts one dimension into about `growth` times as many parts; DIMS stands for the groups. Returns whether it can. */
@@ -191,15 +196,15 @@ static void balance(const struct problem *p, int64_t workers, struct scatter_pla
 }
 
 /* Algorithms are ranked by what they cost on two workers. That is more where a few large tiles, once cut, overlap. */
-static void estimate_shared(const struct problem *p, struct scatter_plan *plan) {
+static void estimate_shared(const struct problem *p, double rival, struct scatter_plan *plan) {
     plan->shared_cycles = plan->cycles;
-    if (plan->cycles < 200e3 || plan->tiles > 3) return;
+    if (plan->cycles < 200e3 || plan->cycles > rival || plan->tiles > 3) return;
     struct scatter_plan shared = *plan;
     balance(p, 2, &shared);
     plan->shared_cycles = 2 * busiest_worker(&shared, 2);
 }
 
-static void choose_form(const struct problem *p, bool lean, struct scatter_plan *plan) {
+static void choose_form(const struct problem *p, bool lean, double rival, struct scatter_plan *plan) {
     const enum scatter_form last = p->g.axes[2].dilation > 1 ? SCATTER_PIXELS : SCATTER_CHANNELS;
     for (enum scatter_form form = SCATTER_PIXELS; form <= last; form++) {
         struct scatter_plan trial = {.form = form, .rows = {.outputs = 1, .points = 1}, .g = p->g, .lean = lean};
@@ -207,35 +212,34 @@ static void choose_form(const struct problem *p, bool lean, struct scatter_plan 
         estimate(p, &trial);
         if (form == SCATTER_PIXELS || trial.cycles < plan->cycles) *plan = trial;
     }
-    estimate_shared(p, plan);
+    estimate_shared(p, rival, plan);
 }
 
-static bool is_tiny(const struct problem *p) {
-    return view_elements(&p->y) <= 512 && p->g.groups <= 4 &&
-           (double)view_elements(&p->x) * (double)p->g.out_channels * (double)kernel_volume(&p->g) <= 8192;
+bool scatter_takes_tiny(const struct problem *p, struct scatter_plan *plan) {
+    if (view_elements(&p->y) > 512 || p->g.groups > 4 ||
+        (double)view_elements(&p->x) * (double)p->g.out_channels * (double)kernel_volume(&p->g) > 8192)
+        return false;
+    *plan = (struct scatter_plan){
+        p->g.axes[2].dilation > 1 ? SCATTER_PIXELS : SCATTER_TAPS, {.outputs = 1, .points = 1}, .g = p->g};
+    shape_tile(p, plan);
+    return true;
 }
 
-void scatter_choose(const struct problem *p, struct scatter_plan *plan) {
-    if (is_tiny(p)) {
-        *plan = (struct scatter_plan){
-            p->g.axes[2].dilation > 1 ? SCATTER_PIXELS : SCATTER_TAPS, {.outputs = 1, .points = 1}, .g = p->g};
-        shape_tile(p, plan);
-        return;
-    }
-    choose_form(p, false, plan);
+void scatter_choose(const struct problem *p, double rival, struct scatter_plan *plan) {
+    choose_form(p, false, rival, plan);
     if (p->g.rank == 1 || plan->shared_cycles < 1.2 * plan->cycles) return;
     struct scatter_plan lean;
-    choose_form(p, true, &lean);
+    choose_form(p, true, rival, &lean);
     if (lean.shared_cycles < plan->shared_cycles) *plan = lean;
 }
 
-void scatter_choose_winograd(const struct problem *p, struct scatter_plan *plan) {
+void scatter_choose_winograd(const struct problem *p, double rival, struct scatter_plan *plan) {
     const struct geometry *g = &p->g;
     const struct axis *h = &g->axes[1];
     const int64_t taps = ceil_div(h->kernel, h->stride), first = h->pad / h->stride;
     plan->shared_cycles = IMPOSSIBLE;
     if (taps < 2 || taps > WINOGRAD_MAX_POINTS - 2 || h->dilation > 1 || h->pad < 0 || is_integer(p) || p->y.add_to ||
-        g->in_channels < 4)
+        g->in_channels < 4 || g->out_channels > 24)
         return;
     /* Its points and products have no parts of their own, so they must be small. */
     const double columns = (double)g->axes[0].kernel * (double)h->stride * (double)g->axes[2].kernel;
@@ -249,7 +253,7 @@ void scatter_choose_winograd(const struct problem *p, struct scatter_plan *plan)
     plan->g.axes[1] = (struct axis){round_up(cells, outputs), h->out, h->stride, h->stride, 1, h->pad % h->stride};
     shape_tile(p, plan);
     estimate(p, plan);
-    estimate_shared(p, plan);
+    estimate_shared(p, rival, plan);
 }
 
 static void lay_out_winograd(struct scatter_plan *plan, int64_t *used) {
