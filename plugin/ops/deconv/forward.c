@@ -139,11 +139,13 @@ static double hash_cycles(const struct view *weight) {
     return (double)view_elements(weight) * weight->item / 10;
 }
 
-static double least_direct_cycles(const struct geometry *g) {
+/* Plain scatter multiplies what the definition does, and fills, adds to and copies each output. */
+static double least_scatter_cycles(const struct problem *p) {
+    const struct geometry *g = &p->g;
     double cycles = (double)g->batch * (double)g->groups * (double)g->in_channels * (double)g->out_channels;
     for (const struct axis *axis = g->axes; axis < g->axes + 3; axis++)
         cycles *= (double)min64(axis->in, axis->out / axis->stride) * (double)axis->kernel;
-    return cycles / (2 * product_kernels()->lanes);
+    return (cycles / 2 + 8.5 * (double)view_elements(&p->y)) / product_kernels()->lanes;
 }
 
 /* Returns the estimate of the one that it chose. */
@@ -158,7 +160,7 @@ static double choose_algorithm(struct job *job, bool constant) {
     scatter_choose_winograd(p, rival, &job->scatter_winograd);
     /* Plain scatter is planned only if it could win, or must stand in reserve for the one above. */
     job->scatter.shared_cycles = IMPOSSIBLE;
-    if (rival >= fmin(least_direct_cycles(&p->g), job->scatter_winograd.shared_cycles))
+    if (rival >= fmin(least_scatter_cycles(p), job->scatter_winograd.shared_cycles))
         scatter_choose(p, fmin(rival, job->scatter_winograd.shared_cycles), &job->scatter);
     const double estimates[] = {[ALGORITHM_PHASE] = job->phase.cycles,
                                 [ALGORITHM_SCATTER] = job->scatter.shared_cycles,

@@ -69,15 +69,19 @@ static int64_t choose_block(const struct problem *p, const struct phase_plan *pl
 
 /* The rows of a box's products. Few keep its points in the second-level cache; many spread the cost of
  * streaming the weights. */
-static int64_t choose_rows(const struct geometry *g, const struct phase_plan *plan, const struct tally *all,
+static int64_t choose_rows(const struct problem *p, const struct phase_plan *plan, const struct tally *all,
                            int64_t cell, double pack_bytes) {
+    const struct geometry *g = &p->g;
     const struct phase_axis *axes = plan->axes;
     const double cells = axes[0].outputs * axes[1].outputs * axes[2].outputs,
                  points = axes[0].points * axes[1].points * axes[2].points;
-    /* The points of a tile's bands, its products, and twice its input and its sums, since the next are prefetched. */
+    /* The points of a tile's bands, its products, and twice its input and its sums, since the next are prefetched.
+     * A signal's sums that go straight to y need not stay. */
     const double words = (double)plan->words * (all->inputs / all->tiles / axes[0].band_count / axes[1].band_count +
                                                 cells * (plan->x_in_place ? 1 : 1.5));
-    const double floats = words + (plan->winograd ? points * 64 : 0) + 2 * cells * (double)cell;
+    const bool sums_pass_through = !plan->winograd && sums_can_go_in_place(p) && g->rank == 1;
+    const double floats =
+        words + (plan->winograd ? points * 64 : 0) + (sums_pass_through ? 0.5 : 2) * cells * (double)cell;
     const int64_t least = pack_bytes > 12e6 ? 48 : pack_bytes > 600e3 || g->in_channels < 64 ? 24 : 18;
     if (plan->operand != DTYPE_F32) return 256;
 
@@ -105,7 +109,7 @@ static void estimate(const struct problem *p, bool constant, struct phase_plan *
         (double)g->out_channels / (double)plan->block * (double)cell / (double)lanes / (double)g->axes[2].stride;
     const double pack_vectors = all.weights * words * out_vectors * groups,
                  pack_bytes = pack_vectors * (double)lanes * 4;
-    plan->rows = choose_rows(g, plan, &all, cell, pack_bytes);
+    plan->rows = choose_rows(p, plan, &all, cell, pack_bytes);
     const double rows = all.tiles * (double)g->batch, boxes = rows < (double)plan->rows ? 1 : rows / (double)plan->rows;
     const double tiles = boxes * groups * (double)(g->axes[0].stride * g->axes[1].stride) *
                          (double)ceil_div(g->out_channels, plan->block);
