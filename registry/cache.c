@@ -19,6 +19,7 @@ struct entry {
     struct digest kind, key;
     size_t bytes;                /* 0 until its first call has ended */
     uint64_t used, longest_wait; /* by the cache's clock */
+    uint64_t measured;           /* as in struct lease */
     int users;
     bool cached, revived;
     size_t input_count;
@@ -124,7 +125,7 @@ static struct lease use(struct cache *cache, const struct held *held) {
     entry->used = cache->clock;
     entry->users++;
     if (held->hold == HOLD_WEIGHTS_TOO) note_addresses(entry, held);
-    return (struct lease){entry, entry->plan, entry->bytes == 0};
+    return (struct lease){entry, entry->plan, entry->bytes == 0, entry->measured};
 }
 
 static TenonStatus create_plan(const struct held *held, const TenonContext *context, TenonPlan **plan) {
@@ -167,10 +168,12 @@ TenonStatus cache_acquire(struct cache *cache, const struct held *held, const Te
     return TENON_OK;
 }
 
-void cache_release(struct cache *cache, struct entry *entry, const TenonNeeds *needs) {
+void cache_release(struct cache *cache, const struct lease *lease, const TenonNeeds *needs) {
+    struct entry *entry = lease->entry;
     const size_t bytes = needs ? sizeof *entry + needs->plan_bytes : 0;
     struct entry *dead = NULL;
     registry_lock();
+    entry->measured = lease->measured;
     if (entry->cached && bytes > entry->bytes) {
         cache->bytes += bytes - entry->bytes;
         entry->bytes = bytes;

@@ -92,6 +92,7 @@ struct lease {
     struct entry *entry;
     TenonPlan *plan;
     bool created;
+    uint64_t measured; /* the answer key of the last call after which the plan's bytes were counted, or 0 */
 };
 
 /* Finds or creates the plan, which lives at least until cache_release. */
@@ -99,7 +100,7 @@ TenonStatus cache_acquire(struct cache *cache, const struct held *held, const Te
                           struct lease *lease);
 
 /* `needs` is NULL if the plan's query failed. */
-void cache_release(struct cache *cache, struct entry *entry, const TenonNeeds *needs);
+void cache_release(struct cache *cache, const struct lease *lease, const TenonNeeds *needs);
 
 /* ---- Answers of query (answers.c) ---- */
 

@@ -4,9 +4,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* A run this short packed little, and the next query of the plan will count that. */
-enum { BRIEF_NANOSECONDS = 20 * 1000 };
-
 struct TenonLayer {
     TenonRegistry *registry;
     struct route *route;
@@ -20,9 +17,9 @@ struct request {
     TenonCall call;
     TenonContext context;
     uint32_t flags;
-    TenonPlan *plan;         /* of a layer */
-    struct route *route;     /* being tried */
-    uint64_t start, elapsed; /* nanoseconds */
+    TenonPlan *plan;     /* of a layer */
+    struct route *route; /* being tried */
+    uint64_t start;      /* nanoseconds */
     char message[512];
 };
 
@@ -96,10 +93,14 @@ static TenonStatus query(const struct request *request, TenonPlan *plan, TenonNe
     return op->query(op, plan, &request->call, &request->context, needs);
 }
 
-/* As query, without plan_bytes, and mostly from memory. The NULL plan's id is 0. */
-static TenonStatus ask(const struct request *request, TenonPlan *plan, uint64_t plan_id, TenonNeeds *needs) {
+/* The NULL plan's id is 0. */
+static uint64_t key_of(const struct request *request, uint64_t plan_id) {
+    return answer_key(request->route->op, plan_id, &request->call, &request->context);
+}
+
+/* As query, without plan_bytes, and mostly from memory. */
+static TenonStatus ask(const struct request *request, TenonPlan *plan, uint64_t key, TenonNeeds *needs) {
     struct answers *answers = &request->registry->answers;
-    const uint64_t key = answer_key(request->route->op, plan_id, &request->call, &request->context);
     if (answer_recall(answers, key, needs)) return TENON_OK;
     const TenonStatus status = query(request, plan, needs);
     if (status == TENON_OK) answer_keep(answers, key, needs);
@@ -119,16 +120,15 @@ static TenonStatus run(struct request *request, TenonPlan *plan, const TenonNeed
     }
     const TenonStatus status = op->run(op, plan, &request->call, &context);
     if (lend) workspace_return(&request->registry->workspaces, context.workspace);
-    request->elapsed = clock_nanoseconds() - request->start;
     if (status != TENON_OK) return status;
     request->route->calls++;
-    request->route->nanoseconds += request->elapsed;
+    request->route->nanoseconds += clock_nanoseconds() - request->start;
     return status;
 }
 
 static TenonStatus ask_and_run(struct request *request, TenonPlan *plan, uint64_t plan_id) {
     TenonNeeds needs;
-    const TenonStatus status = ask(request, plan, plan_id, &needs);
+    const TenonStatus status = ask(request, plan, key_of(request, plan_id), &needs);
     return status == TENON_OK ? run(request, plan, &needs) : status;
 }
 
@@ -137,13 +137,16 @@ static TenonStatus run_cached(struct request *request, const struct held *held) 
     TenonStatus status = cache_acquire(&request->registry->cache, held, &request->context, &lease);
     if (status != TENON_OK) return status;
     TenonNeeds needs, after;
-    status = lease.created ? query(request, lease.plan, &needs) : ask(request, lease.plan, held->key.low, &needs);
+    const uint64_t key = key_of(request, held->key.low);
+    status = lease.created ? query(request, lease.plan, &needs) : ask(request, lease.plan, key, &needs);
     const bool queried = status == TENON_OK;
     if (queried) status = run(request, lease.plan, &needs);
-    if (status == TENON_OK && (lease.created || request->elapsed > BRIEF_NANOSECONDS) &&
-        query(request, lease.plan, &after) == TENON_OK)
+    /* A run may have added packed weights, unless it repeats one that was counted. */
+    if (status == TENON_OK && (key == 0 || key != lease.measured) && query(request, lease.plan, &after) == TENON_OK) {
         needs = after;
-    cache_release(&request->registry->cache, lease.entry, queried ? &needs : NULL);
+        lease.measured = key;
+    }
+    cache_release(&request->registry->cache, &lease, queried ? &needs : NULL);
     return status;
 }
 
@@ -155,7 +158,7 @@ static TenonStatus attempt_run(struct request *request) {
     if (constants) held.hold = HOLD_CONSTANTS;
     if (weights) {
         TenonNeeds needs;
-        const TenonStatus status = ask(request, NULL, 0, &needs);
+        const TenonStatus status = ask(request, NULL, key_of(request, 0), &needs);
         if (status == TENON_OK && (needs.flags & TENON_NEEDS_REUSE_WEIGHTS)) held.hold = HOLD_WEIGHTS_TOO;
         else if (!constants) return status == TENON_OK ? run(request, NULL, &needs) : status;
     }

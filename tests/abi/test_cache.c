@@ -186,8 +186,26 @@ static void the_least_recently_used_go_first(void) {
     tenon_registry_destroy(registry);
 }
 
+/* The second plan is new, though the answers to its calls are remembered. */
+static void every_packed_form_is_counted(void) {
+    TenonRegistry *registry = registry_with(PROBE_PATH);
+    struct problem *problem = problem_new(registry, "probe x=1 weight=2:const pack=1", 0);
+    int64_t *pack = (int64_t *)problem->call.attrs[0].values;
+    for (int plan = 0; plan < 2; plan++, tenon_forget(registry, NULL)) {
+        const int64_t packs[] = {1, 1, 2, 1, 2}, totals[] = {1, 1, 3, 3, 3};
+        for (int i = 0; i < 5; i++) {
+            *pack = packs[i] * 100000;
+            probe(registry, problem);
+            CU_ASSERT_EQUAL(tenon_cache_bytes(registry) / 100000, totals[i]);
+        }
+    }
+    problem_delete(problem);
+    tenon_registry_destroy(registry);
+}
+
 TEST_MAIN(TEST(any_change_of_a_weight_shows), TEST(a_slice_is_hashed_and_its_gaps_are_not),
           TEST(the_same_bytes_in_another_order_are_other_weights), TEST(equal_contents_at_a_new_address_hit),
           TEST(weights_changed_in_place_keep_one_plan), TEST(weights_made_afresh_do_not_pile_up),
           TEST(layers_of_one_shape_all_stay), TEST(nothing_is_cached_unless_reuse_pays),
-          TEST(constants_are_not_read_again_until_forgotten), TEST(the_least_recently_used_go_first))
+          TEST(constants_are_not_read_again_until_forgotten), TEST(the_least_recently_used_go_first),
+          TEST(every_packed_form_is_counted))
