@@ -49,7 +49,7 @@ test-python: python
 test-c: all
 	ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure
 
-# Everything takes about 7 minutes and rewrites docs/performance.md. For a part: make bench ARGS=--help
+# Everything takes about 10 minutes and rewrites docs/performance.md. For a part: make bench ARGS=--help
 bench: python
 	PYTHONPATH=tests $(PYTHON) -m bench --build $(BUILD) $(ARGS)
 

@@ -86,7 +86,7 @@ def build(workloads, seed, sweep_count):
     large_weights = [case for case in lstm if case["batch"] == 1 and cases.lstm_weight_count(case) * 4 > 4 << 20]
     sparse_f16 = vary([case for case in unpool if "sparse" in case.name], layout=LAYOUTS, dtype=["f16"])
     return {
-        "deconv": kernel(vary(deconv, layout=LAYOUTS), f"{peers} limit tenon tenon_1_thread"),
+        "deconv": kernel(vary(deconv, layout=LAYOUTS), f"{peers} limit tenon tenon_1_thread", rounds=9),
         "deconv_avx2": kernel(vary(deconv, layout=LAYOUTS), "onednn tenon", AVX2),
         "deconv_int8": kernel(vary(wide, layout=LAYOUTS), "tenon tenon_int8"),
         "deconv_user": in_pytorch(vary(deconv, layout=LAYOUTS), "functions"),
@@ -100,7 +100,7 @@ def build(workloads, seed, sweep_count):
         "lstm_user": in_pytorch(lstm, "freeze", "functions"),
         "lstm_train": in_pytorch(lstm, train=True),
         "unpool": kernel(vary(unpool, **every_form) + sparse_f16, "pytorch onnxruntime limit tenon"),
-        "unpool_user": in_pytorch(vary(unpool, **every_form), "functions", rounds=3),
+        "unpool_user": in_pytorch(vary(unpool, **every_form), "functions", rounds=9),
         "unpool_backward": kernel(vary(unpool, op=["unpool_backward"], **every_form), "pytorch tenon", rounds=3),
         "pool": kernel(vary(unpool, op=["pool"], **every_form), "pytorch onnxruntime tenon", rounds=3),
         "pool_backward": kernel(vary(unpool, op=["pool_backward"], **every_form), "pytorch tenon", rounds=3),
