@@ -14,7 +14,7 @@ void data_gradient_plan(const struct gradients *p, struct data_plan *plan) {
     const struct box all = whole_input(g);
     plan->boxes = cut_box(&all, g->in_channels * kernel_volume(g) < 256 ? 4 * PIXELS : PIXELS, plan->box);
     plan->pixels = plan->box[DIM_N] * plan->box[DIM_D] * plan->box[DIM_H] * plan->box[DIM_W];
-    const int64_t row = gathered_row(plan->pixels),
+    const int64_t row = padded_row(plan->pixels),
                   columns = choose_columns(g, min64(COLUMN_FLOATS / row, 1024), plan->part);
     const int64_t channels = plan->part[DIM_N] =
         even_part(g->in_channels, plan->boxes * g->groups < 4 ? max64(g->in_channels / 4, 48) : CHANNELS, 1);
@@ -114,7 +114,7 @@ static void run_tile(void *job, int64_t number, void *room) {
                         .spare = scratch + plan->at_spare};
     sums.box.start[DIM_C] = first_group * g->in_channels + first;
     sums.box.count[DIM_C] = groups * channels;
-    sums.stage = stage_by_channel(sums.values, &sums.box, gathered_row(box_pixels(&sums.box)));
+    sums.stage = stage_by_channel(sums.values, &sums.box, padded_row(box_pixels(&sums.box)));
     sums.floats = groups * channels * sums.stage.stride[DIM_C];
     for (int64_t group = 0; group < groups; group++) {
         struct stage own = sums.stage;

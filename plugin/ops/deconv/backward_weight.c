@@ -22,7 +22,7 @@ static void plan_gathering(const struct geometry *g, struct weight_plan *plan) {
     memcpy(plan->taps, plan->part + DIM_D, sizeof plan->taps);
     plan->pixels = columns * plan->part[DIM_N] < 1024 ? 8 * PIXELS : PIXELS * (columns <= COLUMNS ? 2 : 1);
     plan->boxes = g->batch ? cut_box(&all, plan->pixels, plan->box) : 0;
-    plan->at_columns = take_floats(&plan->scratch_floats, columns * gathered_row(plan->pixels));
+    plan->at_columns = take_floats(&plan->scratch_floats, columns * padded_row(plan->pixels));
 }
 
 static void plan_depthwise(const struct gradients *p, struct weight_plan *plan) {

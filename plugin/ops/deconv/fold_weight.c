@@ -53,8 +53,8 @@ bool fold_weight_plan(const struct gradients *p, struct weight_plan *plan) {
         inputs *= axis->box + axis->bands->taps - 1;
     }
     int64_t *used = &plan->scratch_floats;
-    plan->at_columns = take_floats(
-        used, max64(inputs * (round_up(phases * channels, 16) + 16), channels * gathered_row(plan->pixels)));
+    plan->at_columns =
+        take_floats(used, max64(inputs * (round_up(phases * channels, 16) + 16), channels * padded_row(plan->pixels)));
     plan->at_folded_points = take_floats(used, shape.points * (tiles * row + 16));
     plan->at_x_points = take_floats(used, shape.points * (tiles * product_kernels()->panel + 16));
     plan->at_products =

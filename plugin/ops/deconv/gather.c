@@ -125,7 +125,7 @@ void gather_taps(const struct geometry *g, const struct view *dy, const struct b
 struct gathered gather_columns(const struct gradients *p, const struct box *input, const struct box *taps,
                                float *room) {
     const int64_t count = taps->count[DIM_D] * taps->count[DIM_H] * taps->count[DIM_W];
-    const struct gathered columns = {room, taps->count[DIM_C] * count, gathered_row(box_pixels(input)),
+    const struct gathered columns = {room, taps->count[DIM_C] * count, padded_row(box_pixels(input)),
                                      taps_leave_image(&p->g, input, taps)};
     if (columns.padded) memset(room, 0, columns.count * columns.row * sizeof(float));
     struct stage stage = stage_by_channel(room, input, count * columns.row);

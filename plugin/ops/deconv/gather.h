@@ -18,10 +18,6 @@ struct gathered {
     bool padded; /* some taps fell outside dy, and gave zeros */
 };
 
-static inline int64_t gathered_row(int64_t pixels) {
-    return round_up(pixels, 16) | 16; /* off a power of two, or rows would share cache sets */
-}
-
 /* Sets the output channels and taps of `part` to about that many columns, and returns how many they are. */
 int64_t choose_columns(const struct geometry *g, int64_t columns, int64_t part[DIMS]);
 

@@ -42,7 +42,7 @@ static void lay_out_sums(struct scatter_tile *t) {
 
 static void fetch_weights(struct scatter_tile *t) {
     t->weights = stage_of_weights(t->scratch + t->plan->at_weights, &t->taps, t->plan->form == SCATTER_CHANNELS,
-                                  scatter_plane(tile_columns(t)));
+                                  padded_row(tile_columns(t)));
     if (t->plan->weight_in_place && borrow_weights(&t->weights, &t->p->weight, &t->taps)) return;
     struct held *held = (struct held *)t->scratch;
     bool same = true;
@@ -68,7 +68,7 @@ static void fetch_input(struct scatter_tile *t) {
         if (planar ? t->pixel_stride == 1 : t->pixel_stride != 0) return;
     }
     float *room = t->scratch + t->plan->at_input;
-    t->source = planar ? stage_by_channel(room, &t->input, scatter_plane(box_pixels(&t->input)))
+    t->source = planar ? stage_by_channel(room, &t->input, padded_row(box_pixels(&t->input)))
                        : stage_by_pixel(room, &t->input, t->input.count[DIM_C]);
     t->pixel_stride = t->source.stride[DIM_W];
     const struct quantization centered = {t->p->integers.ones, &t->p->integers.x_zero_point, 0};
@@ -84,8 +84,7 @@ static struct stage multiply(const struct scatter_tile *t, int64_t group, struct
         .k = in, .c = t->scratch + t->plan->at_products, .upcoming = upcoming, .integer = is_integer(t->p)};
     if (t->plan->form == SCATTER_PIXELS) {
         product.m = columns, product.a = weights, product.a_row = 1, product.a_column = t->weights.stride[DIM_N];
-        product.n = pixels, product.b = x, product.b_row = t->source.stride[DIM_C],
-        product.c_row = scatter_plane(pixels);
+        product.n = pixels, product.b = x, product.b_row = t->source.stride[DIM_C], product.c_row = padded_row(pixels);
     } else {
         product.m = pixels, product.a = x, product.a_row = t->pixel_stride, product.a_column = t->source.stride[DIM_C];
         product.n = columns, product.b = weights, product.b_row = t->weights.stride[DIM_N],

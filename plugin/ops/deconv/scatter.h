@@ -64,11 +64,7 @@ static inline int64_t scatter_shift(const struct scatter_plan *plan, int a) {
     return a == 1 && plan->rows.points > 1 ? plan->g.axes[1].pad : 0;
 }
 
-/* Distances between channels, and between points, that do not share cache sets. */
-static inline int64_t scatter_plane(int64_t pixels) {
-    return round_up(pixels, 16) | 16;
-}
-
+/* A distance between points that do not share cache sets. */
 static inline int64_t scatter_point(int64_t channels, int64_t plane) {
     return channels * plane | 16;
 }

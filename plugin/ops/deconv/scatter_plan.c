@@ -258,19 +258,18 @@ void scatter_choose_winograd(const struct problem *p, double rival, struct scatt
 
 static void lay_out_winograd(struct scatter_plan *plan, int64_t *used) {
     const struct winograd_rows *rows = &plan->rows;
-    const int64_t columns = product_columns(plan), plane = scatter_plane(plan->pixels + 15);
-    plan->at_input = take_floats(used, SCATTER_CHUNK * scatter_plane(plan->pixels * rows->points));
-    plan->at_points =
-        take_floats(used, rows->points * scatter_point(SCATTER_CHUNK, max64(plane, scatter_plane(columns))));
+    const int64_t columns = product_columns(plan), plane = padded_row(plan->pixels + 15);
+    plan->at_input = take_floats(used, SCATTER_CHUNK * padded_row(plan->pixels * rows->points));
+    plan->at_points = take_floats(used, rows->points * scatter_point(SCATTER_CHUNK, max64(plane, padded_row(columns))));
     plan->at_products = take_floats(used, rows->points * scatter_point(columns, plane));
     /* The rows of a product are padded to whole vectors, and may be as short as one pixel. */
-    plan->at_combined = take_floats(used, columns * scatter_plane(plan->pixels * rows->outputs * 16));
+    plan->at_combined = take_floats(used, columns * padded_row(plan->pixels * rows->outputs * 16));
 }
 
 void scatter_divide(const struct problem *p, int64_t workers, struct scatter_plan *plan) {
     const struct geometry *g = &plan->g;
     const int64_t *size = plan->size, columns = round_up(product_columns(plan), 16),
-                  pixels = scatter_plane(plan->pixels + 16);
+                  pixels = padded_row(plan->pixels + 16);
     const int64_t width = round_up(size[DIM_W], unit_of(plan, 2, size[DIM_W])) + 2 * scatter_margin(plan);
     const int64_t sums = size[DIM_N] * size[DIM_C] * plan->groups * size[DIM_D] * size[DIM_H] * width,
                   inputs = plan->groups * g->in_channels;
@@ -281,8 +280,7 @@ void scatter_divide(const struct problem *p, int64_t workers, struct scatter_pla
         plan->at_input = take_floats(&used, inputs * (plan->form == SCATTER_PIXELS ? pixels : plan->pixels));
         plan->at_products = take_floats(&used, columns * pixels);
     }
-    plan->at_weights =
-        take_floats(&used, plan->weight_in_place ? 0 : plan->rows.points * inputs * scatter_plane(columns));
+    plan->at_weights = take_floats(&used, plan->weight_in_place ? 0 : plan->rows.points * inputs * padded_row(columns));
     plan->at_sums = take_floats(&used, sums);
     plan->at_spare = take_floats(&used, p->residual.present || p->y.add_to ? sums : 0);
     plan->scratch_floats = used;

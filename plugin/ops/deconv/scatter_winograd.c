@@ -63,7 +63,7 @@ static struct box strips_of(const struct scatter_tile *t) {
 /* Lays the points out as [point][channel][strip][W], with channels `plane` apart. */
 static void spread_chunk(const struct scatter_tile *t, const struct box *box, int64_t plane) {
     const struct winograd_rows *rows = &t->plan->rows;
-    struct stage source = stage_by_channel(t->scratch + t->plan->at_input, box, scatter_plane(box_pixels(box)));
+    struct stage source = stage_by_channel(t->scratch + t->plan->at_input, box, padded_row(box_pixels(box)));
     if (winograd_rows_read_in_place(t->p)) source = stage_in_place(&t->p->x, box);
     else stage_load(&source, &t->p->x, box);
 
@@ -94,7 +94,7 @@ static struct stage combine_products(const struct scatter_tile *t, int64_t plane
     struct box room = t->input;
     room.count[DIM_W] = round_up(width, product_kernels()->lanes);
     const struct stage products =
-        stage_by_channel(t->scratch + t->plan->at_combined, &room, scatter_plane(box_pixels(&room)));
+        stage_by_channel(t->scratch + t->plan->at_combined, &room, padded_row(box_pixels(&room)));
     struct transform combine = along_rows(
         TRANSFORM_COMBINE, (struct transform_axis){rows->points, rows->outputs, 0, rows->points,
                                                    scatter_point(tile_columns(t), plane), room.count[DIM_W]});
@@ -111,7 +111,7 @@ static struct stage combine_products(const struct scatter_tile *t, int64_t plane
 struct stage winograd_rows_multiply(const struct scatter_tile *t, const struct box *next) {
     const int64_t inputs = t->input.count[DIM_C], pixels = box_pixels(&t->input) / t->plan->rows.outputs;
     /* A strip is written in whole vectors, over the start of the next. */
-    const int64_t plane = scatter_plane(pixels + 15), row = t->weights.stride[DIM_N];
+    const int64_t plane = padded_row(pixels + 15), row = t->weights.stride[DIM_N];
     const int64_t panel = even_panel(pixels);
     for (int64_t first = 0; first < inputs; first += SCATTER_CHUNK) {
         const struct box box = rows_of_x(t, &t->input, first);

@@ -88,6 +88,11 @@ static inline int64_t take_floats(int64_t *used, int64_t floats) {
     return at;
 }
 
+/* Room for that many floats in whole vectors, and off a power of two, or rows would share cache sets. */
+static inline int64_t padded_row(int64_t floats) {
+    return round_up(floats, 16) | 16;
+}
+
 /* The size of each of the fewest equal parts of `total` that are at most `most` (or `multiple`) long. */
 static inline int64_t even_part(int64_t total, int64_t most, int64_t multiple) {
     const int64_t units = max64(ceil_div(total, multiple), 1);
