@@ -10,7 +10,7 @@ set_target_properties(tenon_abi PROPERTIES EXPORT_NAME abi)
 set_target_properties(tenon_cpu PROPERTIES EXPORT_NAME cpu)
 install(TARGETS tenon tenon_abi tenon_cpu EXPORT Tenon LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
 
-install(DIRECTORY plugin/include/ registry/include/ TYPE INCLUDE COMPONENT development)
+install(DIRECTORY plugin/include/ registry/lib/include/ TYPE INCLUDE COMPONENT development)
 install(FILES ${DLPACK_INCLUDE_DIR}/dlpack/dlpack.h DESTINATION ${dlpack_dir}/dlpack COMPONENT development)
 install(EXPORT Tenon NAMESPACE Tenon:: FILE TenonConfig.cmake DESTINATION ${package_dir} COMPONENT development)
 write_basic_package_version_file(TenonConfigVersion.cmake COMPATIBILITY SameMajorVersion)

@@ -2,7 +2,7 @@
  * processes, so that a crash or a hang is reported as a broken rule too. */
 #include "registry/cli/commands.h"
 #include "registry/cli/rules.h"
-#include "registry/schema.h"
+#include "registry/lib/schema.h"
 
 #include <dlfcn.h>
 #include <signal.h>

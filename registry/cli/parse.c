@@ -1,6 +1,6 @@
 /* From a problem string to attributes and tensor metadata. */
 #include "registry/cli/problem.h"
-#include "registry/schema.h"
+#include "registry/lib/schema.h"
 
 #include <errno.h>
 #include <math.h>

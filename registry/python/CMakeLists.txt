@@ -2,7 +2,7 @@
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 set(TENON_PYTHON_STAGE ${PROJECT_BINARY_DIR}/python/tenon CACHE INTERNAL "The staged package")
 
-file(GLOB extension_sources CONFIGURE_DEPENDS *.c pytorch/*.c)
+file(GLOB extension_sources CONFIGURE_DEPENDS *.c ../hosts/pytorch/*.c)
 Python_add_library(tenon_python MODULE ${extension_sources})
 target_compile_definitions(tenon_python PRIVATE Py_LIMITED_API=0x030B0000 TENON_WITH_CUDA=$<BOOL:${TENON_CUDA}>)
 # PyTorch reports errors as C++ exceptions, which pass through the hooks and must run their clean-ups.

@@ -1,5 +1,5 @@
 /* Runs an operator into outputs that the caller's library allocates. */
-#include "registry/huge_pages.h"
+#include "registry/lib/huge_pages.h"
 #include "registry/python/core.h"
 
 #include "dlpack_bridge/view.h"

@@ -1,5 +1,5 @@
 /* tenon._core: owns the process's one registry. tenon/_core.pyi documents its functions. */
-#include "registry/python/pytorch/hook.h"
+#include "registry/hosts/pytorch/hook.h"
 
 #include <dlfcn.h>
 

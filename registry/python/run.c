@@ -1,5 +1,5 @@
 /* _core.run: any operator, on arrays borrowed from any DLPack library. */
-#include "registry/python/pytorch/shim.h"
+#include "registry/hosts/pytorch/shim.h"
 
 /* So that an argument's few bytes on the stack stay few: an LSTM of 680 cells. */
 enum { MAX_ARGS = 4096 };

@@ -10,7 +10,7 @@ add_library(broken_plugin MODULE broken_plugin.c)
 target_link_libraries(broken_plugin PRIVATE tenon_abi m)
 
 add_library(abi_fixture INTERFACE)
-target_include_directories(abi_fixture INTERFACE ${PROJECT_SOURCE_DIR}/registry/include)
+target_include_directories(abi_fixture INTERFACE ${PROJECT_SOURCE_DIR}/registry/lib/include)
 target_compile_definitions(abi_fixture INTERFACE PROBE_PATH="$<TARGET_FILE:probe_plugin_0>"
                            EAGER_PROBE_PATH="$<TARGET_FILE:probe_plugin_1>" LIBTENON_PATH="$<TARGET_FILE:tenon>")
 target_link_libraries(abi_fixture INTERFACE test_support tenon_problem)

@@ -1,0 +1,212 @@
+/* Sends a call to the first plugin that takes it, with a plan, threads and workspace. */
+#include "registry/lib/internal.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+struct TenonLayer {
+    TenonRegistry *registry;
+    struct route *route;
+    TenonPlan *plan;
+    uint64_t id;
+};
+
+/* The host's call and context at this header's sizes, with the defaults filled in. */
+struct request {
+    TenonRegistry *registry;
+    TenonCall call;
+    TenonContext context;
+    uint32_t flags;
+    TenonPlan *plan;     /* of a layer */
+    struct route *route; /* being tried */
+    uint64_t start;      /* nanoseconds */
+    char message[512];
+};
+
+static void read_sized(void *to, size_t known_bytes, const void *from) {
+    const size_t size = from ? *(const size_t *)from : 0;
+    if (size >= known_bytes) {
+        memcpy(to, from, known_bytes);
+    } else {
+        memset(to, 0, known_bytes);
+        if (size) memcpy(to, from, size / sizeof(void *) * sizeof(void *));
+    }
+}
+
+static void begin(struct request *request, TenonRegistry *registry, const TenonCall *call, const TenonContext *given) {
+    request->registry = registry;
+    read_sized(&request->call, TENON_CALL_SIZE, call);
+    if (request->call.size > TENON_CALL_SIZE) request->call.size = TENON_CALL_SIZE;
+    TenonContext *context = &request->context;
+    read_sized(context, TENON_CONTEXT_SIZE, given);
+    context->size = TENON_CONTEXT_SIZE;
+    context->message = request->message;
+    context->message_bytes = sizeof request->message;
+    request->message[0] = '\0';
+    if (context->parallel_for) return;
+    context->parallel_for = tenon_parallel_for;
+    context->pool = &context->concurrency;
+    if (context->concurrency <= 0) context->concurrency = usable_cpus();
+}
+
+static TenonStatus finish(const struct request *request, const char *name, TenonStatus status,
+                          const TenonContext *given) {
+    if (status == TENON_UNSUPPORTED) stats_count_decline(request->registry, name, request->message);
+    return status == TENON_OK ? status : fail(given, status, "%s", request->message);
+}
+
+static int32_t device_of(const TenonCall *call) {
+    for (size_t i = 0; i < call->input_count; i++)
+        if (call->inputs[i].tensor) return call->inputs[i].tensor->device.device_type;
+    return kDLCPU;
+}
+
+static TenonStatus dispatch(struct request *request, const char *name, const TenonContext *given,
+                            TenonStatus (*attempt)(struct request *request)) {
+    if (!name) return fail(given, TENON_INVALID, "the operator's name is NULL");
+    if (request->call.input_count && !request->call.inputs)
+        return fail(given, TENON_INVALID, "%s: the call counts inputs at a NULL pointer", name);
+    const int32_t device = device_of(&request->call);
+    TenonStatus status = TENON_UNSUPPORTED;
+    request->route = route_find(request->registry->routes, name, device);
+    if (!request->route)
+        fail(&request->context, status, "%s: no plugin has this operator for device type %d", name, device);
+    while (request->route && (status = attempt(request)) == TENON_UNSUPPORTED)
+        request->route = route_find(request->route->next, name, device);
+    return finish(request, name, status, given);
+}
+
+static TenonStatus attempt_infer(struct request *request) {
+    const TenonOperator *op = request->route->op;
+    return op->infer(op, &request->call, &request->context);
+}
+
+TenonStatus tenon_infer(TenonRegistry *registry, const char *name, const TenonCall *call, const TenonContext *context) {
+    struct request request;
+    begin(&request, registry, call, context);
+    return dispatch(&request, name, context, attempt_infer);
+}
+
+static TenonStatus query(const struct request *request, TenonPlan *plan, TenonNeeds *needs) {
+    const TenonOperator *op = request->route->op;
+    *needs = (TenonNeeds){.size = TENON_NEEDS_SIZE};
+    return op->query(op, plan, &request->call, &request->context, needs);
+}
+
+/* The NULL plan's id is 0. */
+static uint64_t key_of(const struct request *request, uint64_t plan_id) {
+    return answer_key(request->route->op, plan_id, &request->call, &request->context);
+}
+
+/* As query, without plan_bytes, and mostly from memory. */
+static TenonStatus ask(const struct request *request, TenonPlan *plan, uint64_t key, TenonNeeds *needs) {
+    struct answers *answers = &request->registry->answers;
+    if (answer_recall(answers, key, needs)) return TENON_OK;
+    const TenonStatus status = query(request, plan, needs);
+    if (status == TENON_OK) answer_keep(answers, key, needs);
+    return status;
+}
+
+static TenonStatus run(struct request *request, TenonPlan *plan, const TenonNeeds *needs) {
+    const TenonOperator *op = request->route->op;
+    TenonContext context = request->context;
+    const bool lend = !context.workspace && needs->workspace_bytes > 0 && op->device_type == kDLCPU;
+    if (lend) {
+        context.workspace = workspace_take(&request->registry->workspaces, needs->workspace_bytes);
+        context.workspace_bytes = needs->workspace_bytes;
+        if (!context.workspace)
+            return fail(&context, TENON_NO_MEMORY, "%s: cannot allocate %zu bytes of workspace", op->name,
+                        needs->workspace_bytes);
+    }
+    const TenonStatus status = op->run(op, plan, &request->call, &context);
+    if (lend) workspace_return(&request->registry->workspaces, context.workspace);
+    if (status != TENON_OK) return status;
+    request->route->calls++;
+    request->route->nanoseconds += clock_nanoseconds() - request->start;
+    return status;
+}
+
+static TenonStatus ask_and_run(struct request *request, TenonPlan *plan, uint64_t plan_id) {
+    TenonNeeds needs;
+    const TenonStatus status = ask(request, plan, key_of(request, plan_id), &needs);
+    return status == TENON_OK ? run(request, plan, &needs) : status;
+}
+
+static TenonStatus run_cached(struct request *request, const struct held *held) {
+    struct lease lease;
+    TenonStatus status = cache_acquire(&request->registry->cache, held, &request->context, &lease);
+    if (status != TENON_OK) return status;
+    TenonNeeds needs, after;
+    const uint64_t key = key_of(request, held->key.low);
+    status = lease.created ? query(request, lease.plan, &needs) : ask(request, lease.plan, key, &needs);
+    const bool queried = status == TENON_OK;
+    if (queried) status = run(request, lease.plan, &needs);
+    /* A run may have added packed weights, unless it repeats one that was counted. */
+    if (status == TENON_OK && (key == 0 || key != lease.measured) && query(request, lease.plan, &after) == TENON_OK) {
+        needs = after;
+        lease.measured = key;
+    }
+    cache_release(&request->registry->cache, &lease, queried ? &needs : NULL);
+    return status;
+}
+
+/* What the plan holds follows from the call alone, never from the cache, so the same call gives the same bits. */
+static TenonStatus attempt_run(struct request *request) {
+    struct held held = {.op = request->route->op, .call = &request->call};
+    bool constants = false, weights = false;
+    if (!(request->flags & TENON_RUN_WEIGHTS_CHANGE)) held_survey(&held, &constants, &weights);
+    if (constants) held.hold = HOLD_CONSTANTS;
+    if (weights) {
+        TenonNeeds needs;
+        const TenonStatus status = ask(request, NULL, key_of(request, 0), &needs);
+        if (status == TENON_OK && (needs.flags & TENON_NEEDS_REUSE_WEIGHTS)) held.hold = HOLD_WEIGHTS_TOO;
+        else if (!constants) return status == TENON_OK ? run(request, NULL, &needs) : status;
+    }
+    if (held.hold != HOLD_NOTHING && held_identify(&held, &request->context)) return run_cached(request, &held);
+    return ask_and_run(request, NULL, 0);
+}
+
+TenonStatus tenon_run(TenonRegistry *registry, const char *name, const TenonCall *call, const TenonContext *context,
+                      uint32_t flags) {
+    if (flags & ~(uint32_t)TENON_RUN_WEIGHTS_CHANGE)
+        return fail(context, TENON_UNSUPPORTED, "tenon_run got the unknown flags %#x", flags);
+    struct request request;
+    begin(&request, registry, call, context);
+    request.flags = flags;
+    request.start = clock_nanoseconds();
+    return dispatch(&request, name, context, attempt_run);
+}
+
+static TenonStatus attempt_create(struct request *request) {
+    const TenonOperator *op = request->route->op;
+    return op->create(op, &request->call, &request->context, &request->plan);
+}
+
+TenonStatus tenon_layer_create(TenonRegistry *registry, const char *name, const TenonCall *call,
+                               const TenonContext *context, TenonLayer **layer) {
+    *layer = malloc(sizeof **layer);
+    if (!*layer) return fail(context, TENON_NO_MEMORY, "cannot allocate a layer");
+    struct request request;
+    begin(&request, registry, call, context);
+    const TenonStatus status = dispatch(&request, name, context, attempt_create);
+    if (status == TENON_OK) {
+        **layer = (TenonLayer){registry, request.route, request.plan, atomic_fetch_add(&registry->layer_count, 1) + 1};
+    } else {
+        free(*layer);
+        *layer = NULL;
+    }
+    return status;
+}
+
+TenonStatus tenon_layer_run(TenonLayer *layer, const TenonCall *call, const TenonContext *context) {
+    struct request request;
+    begin(&request, layer->registry, call, context);
+    request.route = layer->route;
+    request.start = clock_nanoseconds();
+    return finish(&request, layer->route->op->name, ask_and_run(&request, layer->plan, layer->id), context);
+}
+
+void tenon_layer_destroy(TenonLayer *layer) {
+    if (layer) layer->route->op->destroy(layer->route->op, layer->plan);
+    free(layer);
+}
