@@ -26,7 +26,7 @@ venv: $(if $(filter $(VENV)/%,$(PYTHON)),$(VENV)/installed)
 $(VENV)/installed: pyproject.toml
 	python3 -m venv $(VENV)
 	$(PYTHON) -m pip install --quiet 'pip>=25.1'
-	$(PYTHON) -m pip install --quiet --no-compile --group test --group lint --group bench
+	$(PYTHON) -m pip install --quiet --no-compile --group test --group lint
 	@touch $@
 
 # Also stages the package in $(BUILD)/python.
@@ -51,6 +51,7 @@ test-c: all
 
 # Everything takes about 10 minutes and rewrites docs/performance.md. For a part: make bench ARGS=--help
 bench: python
+	$(if $(filter $(VENV)/%,$(PYTHON)),$(PYTHON) -m pip install --quiet --no-compile --group test --group bench)
 	PYTHONPATH=tests $(PYTHON) -m bench --build $(BUILD) $(ARGS)
 
 clean:

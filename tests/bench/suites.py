@@ -14,7 +14,7 @@ MODELS = {
     "dcgan": "DCGAN generator",
     "encodec": "EnCodec-style decoder, 4 frames",
     "hifigan": "HiFi-GAN generator",
-    "unet3d": "3D U-Net",
+    "nnunet3d": "3D U-Net",
     "segnet": "SegNet",
     "acoustic_model": "Projected-LSTM acoustic model, 1 frame",
 }

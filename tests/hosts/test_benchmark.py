@@ -31,6 +31,7 @@ def bench(folder, *arguments):
 
 
 def test_runs_merge_and_fill_the_page_and_the_chart(tmp_path):
+    pytest.importorskip("matplotlib", reason="needs the bench dependency group")
     bench(tmp_path, "--suite=deconv|lstm|unpool|deconv_train", "--case=/f32")
     results = bench(tmp_path, "--suite=deconv_avx2", "--who=tenon")
     timed = {

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 import tenon.torch
-from bench import cases, data
-from bench.hosts import declined, networks, pytorch
+from bench import cases, data, models
+from bench.hosts import declined, pytorch
 from bench.hosts.pytorch import from_numpy, to_numpy
 from bench.worker import memory_mb, seconds_of
 
@@ -120,6 +120,5 @@ def unpool(case, x, indices):
 
 @_user
 def model(case):
-    torch.manual_seed(0)
-    module, shape = getattr(networks, case.name)()
-    return module, [torch.randn(shape)], None
+    module, x = models.in_pytorch(case.name)
+    return module, [x], None
