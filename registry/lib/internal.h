@@ -120,7 +120,6 @@ void workspaces_free(struct workspaces *workspaces);
 
 /* ---- The default threads (threads.c) ---- */
 
-int64_t usable_cpus(void);
 uint64_t clock_nanoseconds(void);
 
 /* ---- Statistics (stats.c) ---- */

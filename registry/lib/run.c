@@ -46,7 +46,7 @@ static void begin(struct request *request, TenonRegistry *registry, const TenonC
     if (context->parallel_for) return;
     context->parallel_for = tenon_parallel_for;
     context->pool = &context->concurrency;
-    if (context->concurrency <= 0) context->concurrency = usable_cpus();
+    if (context->concurrency <= 0) context->concurrency = tenon_get_num_threads();
 }
 
 static TenonStatus finish(const struct request *request, const char *name, TenonStatus status,

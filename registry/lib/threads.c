@@ -3,13 +3,16 @@
  * Each worker has a mailbox. A caller offers tasks 1, 2, ... to the workers that are free, runs task 0, and
  * takes back any offer that is still open. So task i tends to stay on one core, a sleeping worker delays
  * nobody, and concurrent or nested callers share the workers without a lock. */
+#include "registry/lib/cgroup.h"
 #include "registry/lib/internal.h"
 
 #include <limits.h>
 #include <linux/futex.h>
+#include <math.h>
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/syscall.h>
 #include <time.h>
@@ -34,24 +37,47 @@ static struct mailbox {
     struct loop loop;
 } mailboxes[MAX_THREADS - 1];
 
-static atomic_int cpu_count;
+/* Each is 0 until it is set or first needed. */
+static atomic_int chosen_count, default_count;
 
 static void forget_threads(void) {
     memset(mailboxes, 0, sizeof mailboxes);
-    cpu_count = 0;
+    default_count = 0;
 }
 
 __attribute__((constructor)) static void watch_fork(void) {
     pthread_atfork(NULL, NULL, forget_threads);
 }
 
-int64_t usable_cpus(void) {
-    if (cpu_count == 0) {
-        cpu_set_t sets[8];
-        const int count = sched_getaffinity(0, sizeof sets, sets) == 0 ? CPU_COUNT_S(sizeof sets, sets) : 1;
-        cpu_count = count < MAX_THREADS ? count : MAX_THREADS;
-    }
-    return cpu_count;
+struct mask {
+    cpu_set_t sets[8];
+};
+
+/* The main thread's, as `taskset -p` shows it: the caller may be a thread that its host has pinned. */
+static bool read_process_mask(struct mask *mask) {
+    return sched_getaffinity(getpid(), sizeof *mask, mask->sets) == 0;
+}
+
+static int count_default_threads(void) {
+    struct mask mask;
+    double count = read_process_mask(&mask) ? CPU_COUNT_S(sizeof mask, mask.sets) : 1;
+    const char *openmp = getenv("OMP_NUM_THREADS"); /* A list's first number is for the outermost level. */
+    const long asked = openmp ? strtol(openmp, NULL, 10) : 0;
+    if (asked > 0) count = fmin(count, (double)asked);
+    /* A quota is rounded down, since threads that spin use it up as fast as threads that work. */
+    return (int)fmax(1, fmin(fmin(count, cgroup_cpus("")), MAX_THREADS));
+}
+
+int64_t tenon_get_num_threads(void) {
+    int count = chosen_count;
+    if (count == 0) count = default_count;
+    if (count == 0) default_count = count = count_default_threads();
+    return count;
+}
+
+void tenon_set_num_threads(int64_t count) {
+    chosen_count = count < 0 ? 0 : count < MAX_THREADS ? (int)count : MAX_THREADS;
+    default_count = 0;
 }
 
 uint64_t clock_nanoseconds(void) {
@@ -101,6 +127,8 @@ static void run_from(const struct loop *loop, int64_t index) {
 static void *serve(void *argument) {
     struct mailbox *box = argument;
     pthread_setname_np(pthread_self(), "tenon");
+    struct mask mask;
+    if (read_process_mask(&mask)) sched_setaffinity(0, sizeof mask, mask.sets);
     for (;;) {
         await(box, OFFERED);
         if (!change(box, OFFERED, TAKEN)) continue;
@@ -132,7 +160,7 @@ void tenon_parallel_for(void *pool, int64_t count, TenonTask task, void *closure
     const int64_t most = pool ? *(const int64_t *)pool : MAX_THREADS;
     struct mailbox *helpers[MAX_THREADS - 1];
     int64_t hired = 0;
-    for (int64_t i = 0, workers = usable_cpus() - 1; i < workers && hired + 1 < count && hired + 1 < most; i++)
+    for (int64_t i = 0, workers = tenon_get_num_threads() - 1; i < workers && hired + 1 < count && hired + 1 < most; i++)
         if (reserve(&mailboxes[i])) helpers[hired++] = &mailboxes[i];
 
     _Atomic int64_t next = hired + 1;

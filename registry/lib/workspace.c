@@ -13,7 +13,7 @@ struct workspace {
 
 /* Counts `bytes` against the bound on what is kept, if they fit. */
 static bool reserve(struct workspaces *workspaces, size_t bytes) {
-    const size_t by_cpus = (size_t)usable_cpus() * KEPT_PER_CPU;
+    const size_t by_cpus = (size_t)tenon_get_num_threads() * KEPT_PER_CPU;
     const size_t most = by_cpus > KEPT_AT_LEAST ? by_cpus : KEPT_AT_LEAST;
     if (atomic_fetch_add(&workspaces->kept_bytes, bytes) + bytes <= most) return true;
     workspaces->kept_bytes -= bytes;

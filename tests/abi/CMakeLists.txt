@@ -16,11 +16,13 @@ target_compile_definitions(abi_fixture INTERFACE PROBE_PATH="$<TARGET_FILE:probe
 target_link_libraries(abi_fixture INTERFACE test_support tenon_problem)
 add_dependencies(abi_fixture tenon tenon_cpu probe_plugin_0 probe_plugin_1)
 
-foreach(name test_cache test_limits test_load test_memory test_registry test_reload)
+foreach(name test_cache test_limits test_load test_memory test_registry test_reload test_threads)
     add_executable(${name} ${name}.c)
     target_link_libraries(${name} PRIVATE abi_fixture $<$<NOT:$<STREQUAL:${name},test_reload>>:tenon>)
     add_test(NAME ${name} COMMAND ${name})
 endforeach()
+
+target_sources(test_threads PRIVATE ${PROJECT_SOURCE_DIR}/registry/lib/cgroup.c)
 
 add_executable(test_large test_large.c)
 target_link_libraries(test_large PRIVATE abi_fixture tenon)

@@ -4,7 +4,7 @@
  * function but tenon_registry_destroy is thread-safe.
  *
  * A `context` may be NULL. Where it has no parallel_for, the call runs on the library's own threads, at
- * most `concurrency` of them (0: one for each usable CPU). Where it has no workspace, a CPU call gets one
+ * most `concurrency` of them (0: tenon_get_num_threads). Where it has no workspace, a CPU call gets one
  * from the library. */
 #ifndef TENON_REGISTRY_H
 #define TENON_REGISTRY_H
@@ -62,7 +62,14 @@ void tenon_set_cache_limit(TenonRegistry *registry, size_t bytes);
 /* What the cached plans hold now. */
 size_t tenon_cache_bytes(TenonRegistry *registry);
 
-/* The library's own threads, as a TenonParallelFor. `pool` is NULL, or points to an int64_t: the most threads to use.
+/* ---- The library's own threads, which all registries share ---- */
+
+/* Sets how many a call uses, the caller included: at most 256. With 0 the default is worked out afresh. That is the
+ * least of the CPUs in the process's affinity mask, OMP_NUM_THREADS and the quota of its control group. */
+void tenon_set_num_threads(int64_t count);
+int64_t tenon_get_num_threads(void);
+
+/* The threads as a TenonParallelFor. `pool` is NULL, or points to an int64_t: the most threads to use.
  * Calls may be concurrent or nested, and may follow a fork. */
 void tenon_parallel_for(void *pool, int64_t count, TenonTask task, void *closure);
 
