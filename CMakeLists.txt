@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(Tenon VERSION 0.1.0 LANGUAGES C)
+project(Tenon VERSION 0.2.0 LANGUAGES C)
 
 option(TENON_TESTS "Build the tests, examples and benchmarks" ${PROJECT_IS_TOP_LEVEL})
 option(TENON_PYTHON "Build the Python package" OFF)

@@ -24,7 +24,7 @@ includedir=${libdir}/@headers@
 plugin=${libdir}/libtenon_cpu.so
 
 Name: Tenon
-Description: Runs transposed convolution, LSTM, unpooling and format conversion on DLPack tensors
+Description: Runs convolution, transposed convolution, LSTM, unpooling and format conversion on DLPack tensors
 Version: @PROJECT_VERSION@
 Cflags: -I${includedir} -I${includedir}/tenon/third_party
 Libs: -L${libdir} -ltenon

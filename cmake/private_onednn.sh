@@ -1,18 +1,27 @@
 #!/bin/bash
 # Copies a shared oneDNN so that it loads in any process, beside any other oneDNN and on an older libstdc++.
-# Usage: private_onednn.sh LIBDNNL COPY LINK_OPTIONS RUNPATH, with the tools in $PATCHELF, $NM, $READELF and $STRIP.
+# Usage: private_onednn.sh LIBDNNL COPY LINK_OPTIONS RUNPATH [OPENMP]
+# OPENMP is a library to take the place of libgomp. The tools are in $PATCHELF, $NM, $READELF and $STRIP.
 set -euo pipefail
 export LC_ALL=C
-source=$1 copy=$2 link_options=$3 runpath=$4
+source=$1 copy=$2 link_options=$3 runpath=$4 openmp=${5-}
+name=$(basename "$copy" .so)
+prefix=${name#lib}_
 draft=$copy.draft
 trap 'rm -f "$draft" "$draft.names"' EXIT
 "$STRIP" -o "$draft" "$source"
 
-# A host's own oneDNN would take the place of ours, by SONAME or symbol by symbol. So every symbol gets the
-# prefix that the linker's --wrap gives to the plugin's calls.
+# A host's own oneDNN would take the place of ours, by SONAME or symbol by symbol. So every symbol gets a
+# prefix: for the C API, the one that the linker's --wrap gives to the plugin's calls.
 symbols=$("$NM" --dynamic --defined-only --format=posix "$draft" | cut -d ' ' -f 1)
 sed -n 's/^dnnl_/--wrap=&/p' <<<"$symbols" >"$link_options"
-sed 's/.*/& __wrap_&/' <<<"$symbols" >"$draft.names"
+sed "s/^dnnl_.*/& __wrap_&/; t; s/.*/& $prefix&/" <<<"$symbols" >"$draft.names"
+
+# The calls of OpenMP get the prefix too, so that they cannot reach a runtime that the host has loaded.
+if [[ $openmp ]]; then
+    "$NM" --dynamic --undefined-only --format=posix "$draft" |
+        sed -nE "s/^((GOMP|omp)_\w+).*/\1 $prefix\1/p" >>"$draft.names"
+fi
 
 # A build by GCC 14 or later needs CXXABI_1.3.15 for one function, which only ends the process. Make that
 # std::terminate@GLIBCXX_3.4, by copying the hash and the name of the one version need over those of the other.
@@ -29,5 +38,6 @@ if grep -qF CXXABI_1.3.15 <<<"$needs"; then
 fi
 
 "$PATCHELF" --rename-dynamic-symbols "$draft.names" "$draft"
-"$PATCHELF" --set-soname "$(basename "$copy")" --set-rpath "$runpath" "$draft"
+[[ -z $openmp ]] || "$PATCHELF" --replace-needed libgomp.so.1 "$openmp" "$draft"
+"$PATCHELF" --set-soname "$name.so" --set-rpath "$runpath" "$draft"
 mv "$draft" "$copy"

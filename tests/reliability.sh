@@ -49,7 +49,7 @@ check_abi() {
     local compiler
     for compiler in "gcc -std=c"{99,11} "clang -std=c"{99,11} {g++,clang++}" -std=c++17 -x c++"; do
         $compiler -fsyntax-only -Wall -Wextra -Wpedantic -Wconversion -Werror -Iplugin/include -Iregistry/lib/include \
-            -isystem "$(cached DLPACK_INCLUDE_DIR)" tests/abi/layout.c
+            -isystem "$(cached DLPACK_INCLUDE_DIR)" tests/abi/layout.c docs/examples/host.c
     done
     [[ $(nm --dynamic --defined-only --just-symbols "$build/lib/libtenon_cpu.so") == tenon_get_plugin ]]
     mkdir -p "$build/abi"
@@ -117,7 +117,7 @@ check_thread() {
 # No oneDNN for Arm is needed: a stand-in that implements nothing leaves all the work to Tenon's own kernels.
 check_arm() {
     mkdir -p "$build/arm"
-    grep -ohE '\b(dnnl|omp)_[a-z0-9_]+\(' plugin/onednn/*.c | sort -u |
+    grep -ohE '\bdnnl_[a-z0-9_]+\(' plugin/onednn/*.c | sort -u |
         sed -E 's/^dnnl_get_.*/int &void) { return 0; }/; t; s/.*/int &void) { return 3; }/' |
         aarch64-linux-gnu-gcc -x c -fPIC -c -o "$build/arm/dnnl.o" -
     aarch64-linux-gnu-ar rcs "$build/arm/libdnnl.a" "$build/arm/dnnl.o"

@@ -4,28 +4,28 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* From the OpenMP runtime that oneDNN is linked to, whose header the compiler may lack. */
-int omp_get_max_threads(void);
-void omp_set_num_threads(int count);
-
 static dnnl_engine_t engine;
+
+/* Making a primitive locks oneDNN's cache. A child that was forked meanwhile would wait for that lock forever. */
+static pthread_mutex_t creating = PTHREAD_MUTEX_INITIALIZER;
+
+static void lock(void) {
+    pthread_mutex_lock(&creating);
+}
+
+static void unlock(void) {
+    pthread_mutex_unlock(&creating);
+}
+
+__attribute__((constructor)) static void guard_fork(void) {
+    pthread_atfork(lock, unlock, unlock);
+}
 
 bool heap_has_room(size_t bytes) {
     void *volatile block = malloc(bytes);
     const bool has_room = block != NULL;
     free(block);
     return has_room;
-}
-
-static void create_engine(void) {
-    dnnl_engine_create(&engine, dnnl_cpu, 0);
-}
-
-/* oneDNN sizes its teams by the calling thread's OpenMP count. Returns the count to restore. */
-static int go_serial(void) {
-    const int threads = omp_get_max_threads();
-    omp_set_num_threads(1);
-    return threads;
 }
 
 static bool is_usable(const_dnnl_primitive_desc_t desc, size_t scratch_bytes) {
@@ -37,10 +37,9 @@ static bool is_usable(const_dnnl_primitive_desc_t desc, size_t scratch_bytes) {
 }
 
 dnnl_primitive_t primitive_create(describe_fn describe, const void *problem, size_t scratch_bytes) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
     if (!heap_has_room(8 << 20)) return NULL;
-    pthread_once(&once, create_engine);
-    const int threads = go_serial();
+    lock();
+    if (!engine) dnnl_engine_create(&engine, dnnl_cpu, 0);
     dnnl_primitive_attr_t attr = NULL;
     dnnl_primitive_desc_t desc = NULL;
     dnnl_primitive_t primitive = NULL;
@@ -52,7 +51,7 @@ dnnl_primitive_t primitive_create(describe_fn describe, const void *problem, siz
         dnnl_primitive_create(&primitive, desc);
     dnnl_primitive_desc_destroy(desc);
     dnnl_primitive_attr_destroy(attr);
-    omp_set_num_threads(threads);
+    unlock();
     return primitive;
 }
 
@@ -67,7 +66,6 @@ bool binding_run(struct binding *binding, const_dnnl_primitive_t primitive, cons
                                              DNNL_ARG_SCRATCHPAD};
     const void *const data[BINDING_ROLES] = {operands->source, operands->weights, operands->bias, operands->destination,
                                              operands->scratch};
-    const int threads = go_serial();
     const bool fresh = binding->primitive != primitive;
     const_dnnl_primitive_desc_t desc = NULL;
     if (fresh) binding_release(binding);
@@ -85,7 +83,6 @@ bool binding_run(struct binding *binding, const_dnnl_primitive_t primitive, cons
     }
     ok = ok && dnnl_primitive_execute(primitive, binding->stream, count, binding->args) == dnnl_success;
     binding->primitive = ok ? primitive : NULL;
-    omp_set_num_threads(threads);
     return ok;
 }
 

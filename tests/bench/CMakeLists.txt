@@ -1,7 +1,7 @@
 # The benchmark's C contenders. `make bench` loads them with ctypes.
 add_library(bench_native MODULE native/onednn.c native/limits.c ${PROJECT_SOURCE_DIR}/plugin/cpu.c)
 target_compile_options(bench_native PRIVATE -fopenmp)
-target_link_libraries(bench_native PRIVATE tenon_abi tenon_onednn)
+target_link_libraries(bench_native PRIVATE tenon_abi onednn_threaded)
 foreach(isa IN LISTS TENON_ISAS)
     add_library(bench_peak_${isa} OBJECT native/peak.c)
     target_compile_definitions(bench_peak_${isa} PRIVATE KERNEL_ISA=${isa})

@@ -17,7 +17,7 @@ struct team {
     atomic_bool ended;
     _Atomic int64_t members; /* The caller and the scheduled helpers, which may outlive it. The last frees the team. */
     int64_t most_members;
-    const XLA_FFI_CallFrame *frame;
+    const struct xla_frame *frame;
 };
 
 static void spin(int64_t turn) {
@@ -51,19 +51,15 @@ static void help(void *argument) {
     leave(team);
 }
 
-static bool succeeded(const XLA_FFI_Api *api, XLA_FFI_Error *error) {
-    if (error)
-        api->XLA_FFI_Error_Destroy(
-            &(XLA_FFI_Error_Destroy_Args){.struct_size = XLA_FFI_Error_Destroy_Args_STRUCT_SIZE, .error = error});
+static bool succeeded(const struct xla_api *api, struct xla_error *error) {
+    if (error) api->destroy_error(XLA_ARGUMENTS(destroy_error, error));
     return !error;
 }
 
 static bool hire(struct team *team) {
-    const XLA_FFI_Api *api = team->frame->api;
-    XLA_FFI_ThreadPool_Schedule_Args args = {XLA_FFI_ThreadPool_Schedule_Args_STRUCT_SIZE, NULL, team->frame->ctx, help,
-                                             team};
+    const struct xla_api *api = team->frame->api;
     team->members++;
-    if (succeeded(api, api->XLA_FFI_ThreadPool_Schedule(&args))) return true;
+    if (succeeded(api, api->schedule(XLA_ARGUMENTS(schedule, team->frame->context, help, team)))) return true;
     team->members--;
     return false;
 }
@@ -83,11 +79,10 @@ static void parallel_for(void *pool, int64_t count, TenonTask task, void *closur
         if (!run_one(team)) spin(turn);
 }
 
-bool team_begin(const XLA_FFI_CallFrame *frame, TenonContext *context) {
+bool team_begin(const struct xla_frame *frame, TenonContext *context) {
     int64_t threads;
-    XLA_FFI_ThreadPool_NumThreads_Args args = {XLA_FFI_ThreadPool_NumThreads_Args_STRUCT_SIZE, NULL, frame->ctx,
-                                               &threads};
-    if (!succeeded(frame->api, frame->api->XLA_FFI_ThreadPool_NumThreads(&args))) threads = 1;
+    if (!succeeded(frame->api, frame->api->count_threads(XLA_ARGUMENTS(count_threads, frame->context, &threads))))
+        threads = 1;
     struct team *team = malloc(sizeof *team);
     if (!team) return false;
     *team = (struct team){.members = 1, .most_members = threads, .frame = frame};

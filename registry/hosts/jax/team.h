@@ -2,12 +2,13 @@
 #ifndef TENON_JAX_TEAM_H
 #define TENON_JAX_TEAM_H
 
+#include "registry/hosts/jax/xla_ffi.h"
+
 #include <stdbool.h>
 #include <tenon/plugin.h>
-#include <xla/ffi/api/c_api.h>
 
 /* Sets the context's parallel_for, pool and concurrency for one call. Returns false if memory is short. */
-bool team_begin(const XLA_FFI_CallFrame *frame, TenonContext *context);
+bool team_begin(const struct xla_frame *frame, TenonContext *context);
 
 void team_end(const TenonContext *context);
 
