@@ -1,5 +1,5 @@
 file(GLOB core_sources CONFIGURE_DEPENDS core/*.c)
-file(GLOB_RECURSE op_sources CONFIGURE_DEPENDS ops/*.c onednn/*.c)
+file(GLOB_RECURSE op_sources CONFIGURE_DEPENDS ops/*.c tile/*.c onednn/*.c)
 file(GLOB kernel_sources CONFIGURE_DEPENDS kernels/*.c)
 
 add_library(tenon_core STATIC ${core_sources})

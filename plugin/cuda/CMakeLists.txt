@@ -1,5 +1,5 @@
 # All of the CUDA plugin but its kernels is C, and the tests link it to a stand-in for them.
-add_library(tenon_cuda_operators OBJECT EXCLUDE_FROM_ALL operators.c ../ops/copy_plan.c ../ops/convert/schema.c
+add_library(tenon_cuda_operators OBJECT EXCLUDE_FROM_ALL operators.c ../tile/copy_plan.c ../ops/convert/schema.c
             ../ops/pool/schema.c)
 target_link_libraries(tenon_cuda_operators PUBLIC tenon_core)
 if(NOT TENON_CUDA)

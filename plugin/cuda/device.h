@@ -6,7 +6,7 @@
 extern "C" {
 #endif
 
-#include "plugin/ops/copy_plan.h"
+#include "plugin/tile/copy_plan.h"
 
 enum { SQUARE = 32, SQUARE_THREADS_Y = 8 };
 

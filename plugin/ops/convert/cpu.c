@@ -1,7 +1,7 @@
 /* The convert operator on the CPU. */
 #include "plugin/onednn/reorder.h"
 #include "plugin/ops/convert/schema.h"
-#include "plugin/ops/copy.h"
+#include "plugin/tile/copy.h"
 
 #include <math.h>
 #include <stdatomic.h>

@@ -1,6 +1,6 @@
 #include "plugin/ops/lstm/gradient.h"
 
-#include "plugin/kernels/product.h"
+#include "plugin/kernels/gemm.h"
 
 enum { HEIGHT = 96, WIDTH = 1024, DEPTH = 128 };
 
@@ -30,7 +30,7 @@ static void add_patch(const void *closure, const struct patch *patch, void *scra
     static const float one = 1;
     const struct gradient *g = ((const struct addition *)closure)->gradient;
     const struct terms *t = ((const struct addition *)closure)->terms;
-    const struct product_kernels *kernels = product_kernels();
+    const struct gemm_kernels *kernels = gemm_kernels();
     if (g->staged && t->first && g->out.add_to) transfer_patch(&g->out, 0, g->out.stride, g->sums, patch, LOAD);
     for (int64_t term = 0; term < max64(t->count, 1); term += DEPTH) {
         const int64_t depth = min64(t->count - term, DEPTH);

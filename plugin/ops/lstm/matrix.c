@@ -1,7 +1,7 @@
 #include "plugin/ops/lstm/matrix.h"
 
-#include "plugin/kernels/product.h"
-#include "plugin/ops/copy.h"
+#include "plugin/kernels/gemm.h"
+#include "plugin/tile/copy.h"
 
 enum { PANEL_ROWS = 4, FEW_ROWS = 48, MANY_ROWS = 192 };
 
@@ -53,7 +53,7 @@ static void choose_form(const struct call *call, struct matrix *m, const struct 
     enum { STREAM_USES = 40, TRANSPOSE_USES = 32 };
     const int64_t uses = ceil_div(net->steps, steps), rows = min64(steps * net->batch, net->rows);
     /* Seven or eight rows pass half a panel at once, but a whole one twice. */
-    m->panel = (int)min64(product_kernels()->panel, m->fine || rows == 7 || rows == 8 ? GROUP / 2 : GROUP);
+    m->panel = (int)min64(gemm_kernels()->panel, m->fine || rows == 7 || rows == 8 ? GROUP / 2 : GROUP);
     if (m->transposed && uses < TRANSPOSE_USES && (uses < 4 || net->rows < MANY_ROWS)) {
         m->panels = true;
         m->depth = rows < PANEL_ROWS ? 16 : 128;
@@ -158,7 +158,7 @@ struct grid matrix_grid(const struct matrix *m, int64_t rows, int64_t turn) {
 }
 
 static void multiply_panels(const struct matrix *m, int64_t first, int64_t columns, const struct operands *p) {
-    product_kernels()->multiply(
+    gemm_kernels()->multiply(
         &(struct product){.m = p->m,
                           .n = columns,
                           .k = m->k,

@@ -1,6 +1,6 @@
 #include "plugin/ops/lstm/sequence.h"
 
-#include "plugin/ops/copy.h"
+#include "plugin/tile/copy.h"
 
 #include <string.h>
 

@@ -4,9 +4,9 @@
  * few, a group is cut into bands of pooled cells, and each band takes the full cells up to the last one that the end
  * of the band names. Indices that came from a pool never point past their band's cells, and those that point before
  * them are applied afterwards, which is still in order. A group with other indices is redone as one band. */
-#include "plugin/ops/copy.h"
 #include "plugin/ops/pool/spread.h"
 #include "plugin/ops/pool/staging.h"
+#include "plugin/tile/copy.h"
 
 #include <stdatomic.h>
 #include <string.h>

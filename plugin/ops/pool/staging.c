@@ -1,6 +1,6 @@
 #include "plugin/ops/pool/staging.h"
 
-#include "plugin/ops/copy.h"
+#include "plugin/tile/copy.h"
 
 struct staged stage(struct planes *planes, int item, struct part part, bool along_channels, char **scratch) {
     if (item) *scratch += -(uintptr_t)*scratch & (item - 1);

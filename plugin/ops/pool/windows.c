@@ -1,7 +1,7 @@
 /* max_pool and avg_unpool on the CPU: the operators that walk windows. Each tile writes its own part of the output. */
-#include "plugin/ops/copy.h"
 #include "plugin/ops/pool/groups.h"
 #include "plugin/ops/pool/staging.h"
+#include "plugin/tile/copy.h"
 
 enum { SMALL_PLANE_CELLS = 512 };
 
