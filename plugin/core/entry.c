@@ -6,6 +6,23 @@
 
 enum { ALIGNMENT = 64 };
 
+struct allocation {
+    struct allocation *next;
+    max_align_t data[];
+};
+
+void *call_allocate(struct call *call, size_t bytes) {
+    struct call *owner = call->nesting.parent ? call->nesting.parent : call;
+    struct allocation *allocation = calloc(1, sizeof *allocation + bytes);
+    if (!allocation) {
+        call_fail(call, TENON_NO_MEMORY, "cannot allocate %zu bytes for the record of a call", bytes);
+        return NULL;
+    }
+    allocation->next = owner->allocations;
+    owner->allocations = allocation;
+    return allocation->data;
+}
+
 static const struct op *op_of(const struct call *call) {
     return (const struct op *)call->op;
 }
@@ -38,7 +55,8 @@ static bool begin(struct call *call, TenonCall *own, const TenonCall *given, con
     call->in_count = arg_slots(call->op->inputs, call->op->input_count, own->input_count);
     call->out_count = arg_slots(call->op->outputs, call->op->output_count, own->output_count);
     const size_t job_bytes = op_of(call)->job_bytes;
-    call->in = malloc((call->in_count + call->out_count) * sizeof(struct view) + job_bytes);
+    const size_t bytes = (call->in_count + call->out_count) * sizeof(struct view) + job_bytes;
+    call->in = call->nesting.parent ? call_allocate(call, bytes) : malloc(bytes);
     if (!call->in) return call_fail(call, TENON_NO_MEMORY, "cannot allocate the record of a call");
     call->out = call->in + call->in_count;
     memset(job_of(call), 0, job_bytes);
@@ -46,6 +64,10 @@ static bool begin(struct call *call, TenonCall *own, const TenonCall *given, con
 }
 
 static TenonStatus finish(struct call *call) {
+    for (struct allocation *allocation = call->allocations, *next; allocation; allocation = next) {
+        next = allocation->next;
+        free(allocation);
+    }
     free(call->in);
     return call->status;
 }
@@ -160,6 +182,32 @@ TenonStatus op_run(const TenonOperator *self, TenonPlan *plan, const TenonCall *
         if (log_wanted(&call) && call.status == TENON_OK) log_call(&call, start);
     }
     return finish(&call);
+}
+
+struct call *nested_begin(const struct op *op, enum mode mode, const TenonCall *given, struct nesting nesting) {
+    struct {
+        struct call call;
+        TenonCall own;
+        char message[512];
+    } *nested = call_allocate(nesting.parent, sizeof *nested);
+    if (!nested) return NULL;
+    TenonContext context = nesting.parent->context;
+    context.size = TENON_CONTEXT_SIZE;
+    context.message = nested->message;
+    context.message_bytes = sizeof nested->message;
+    nested->call = (struct call){.op = &op->record, .mode = mode, .nesting = nesting};
+    if (begin(&nested->call, &nested->own, given, &context) && mode == MODE_QUERY) schedule(&nested->call);
+    return &nested->call;
+}
+
+bool nested_run(struct call *call, char *shared) {
+    const struct call *parent = call->nesting.parent;
+    call->mode = MODE_RUN;
+    call->plan = parent->plan;
+    call->workers = (int)min64(call->workers, parent->workers);
+    call->shared = shared;
+    call->scratch = parent->scratch;
+    return !has_work(call) || op_of(call)->run(call, job_of(call));
 }
 
 void op_destroy(const TenonOperator *self, TenonPlan *plan) {

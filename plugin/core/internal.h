@@ -19,8 +19,6 @@ size_t plan_bytes(const TenonPlan *plan);
 const struct view *plan_constant(const TenonPlan *plan, int input);
 
 /* report.c */
-bool log_wanted(const struct call *call);
-double log_clock(void);
 void log_call(const struct call *call, double start);
 
 #endif

@@ -15,6 +15,13 @@ enum { MAX_ATTRS = 24, MAX_ARGS = 4096, MAX_WORKERS = 256 };
 
 enum mode { MODE_INFER, MODE_CREATE, MODE_QUERY, MODE_RUN };
 
+/* What ties a call that an operator makes, such as a graph's LSTM, to its own. All zero in a host's call. */
+struct nesting {
+    struct call *parent;
+    const bool *constant; /* for each input: whether it stays unchanged while the parent's plan lives */
+    uint64_t key;         /* tells those inputs from the others of that plan */
+};
+
 struct call {
     const TenonOperator *op;
     enum mode mode;
@@ -41,6 +48,9 @@ struct call {
     int workers;
     char *shared;
     char *scratch;
+
+    struct allocation *allocations; /* of call_allocate */
+    struct nesting nesting;
 };
 
 /* `job` is job_bytes of zeroed memory that lasts for one call and carries what each step works out. */
@@ -65,6 +75,16 @@ TenonStatus op_query(const TenonOperator *self, TenonPlan *plan, const TenonCall
                      TenonNeeds *needs);
 TenonStatus op_run(const TenonOperator *self, TenonPlan *plan, const TenonCall *given, const TenonContext *context);
 void op_destroy(const TenonOperator *self, TenonPlan *plan);
+
+/* Zeroed memory that lasts until the host's call returns. Returns NULL when the call has failed. */
+void *call_allocate(struct call *call, size_t bytes);
+
+/* Infers a nested call (MODE_INFER), or checks and schedules it (MODE_QUERY). `given` must outlive it. A failure
+ * fails only the nested call, whose context holds the message. Returns NULL when the parent has failed. */
+struct call *nested_begin(const struct op *op, enum mode mode, const TenonCall *given, struct nesting nesting);
+
+/* Runs a scheduled one, whose views have got their data, on its parent's workers and their scratch. */
+bool nested_run(struct call *call, char *shared);
 
 /* What the kernels run on, such as "avx512", for the log. Each plugin defines it beside its table. */
 const char *plugin_target(void);
@@ -94,6 +114,11 @@ const char *plugin_target(void);
 __attribute__((format(printf, 3, 4))) bool call_fail(struct call *call, TenonStatus status, const char *format, ...);
 #define INVALID(call, ...) (call_fail(call, TENON_INVALID, __VA_ARGS__), false)
 #define UNSUPPORTED(call, ...) (call_fail(call, TENON_UNSUPPORTED, __VA_ARGS__), false)
+
+/* Whether anybody reads the log; a line for it, from the calling thread; and its clock, in milliseconds. */
+bool log_wanted(const struct call *call);
+void log_line(const struct call *call, const char *line);
+double log_clock(void);
 
 /* ---- Arguments (args.c) ---- */
 

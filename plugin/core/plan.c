@@ -80,6 +80,7 @@ const struct view *plan_constant(const TenonPlan *plan, int input) {
 }
 
 bool input_is_constant(const struct call *call, int input) {
+    if (call->nesting.parent) return (size_t)input < call->given->input_count && call->nesting.constant[input];
     return plan_constant(call->plan, input) != NULL;
 }
 
@@ -91,6 +92,12 @@ static const void *find_pack(const struct pack *pack, const void *key, size_t ke
 
 const void *plan_pack(struct call *call, const void *key, size_t key_bytes, size_t bytes,
                       void (*fill)(struct call *call, void *job, void *pack), void *job) {
+    char nested_key[sizeof call->nesting.key + key_bytes];
+    if (call->nesting.parent) {
+        memcpy(mempcpy(nested_key, &call->nesting.key, sizeof call->nesting.key), key, key_bytes);
+        key = nested_key;
+        key_bytes = sizeof nested_key;
+    }
     TenonPlan *plan = call->plan;
     struct pack *head = plan->packs;
     const void *found = find_pack(head, key, key_bytes);

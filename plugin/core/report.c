@@ -15,10 +15,10 @@ __attribute__((constructor)) static void read_environment(void) {
 }
 
 bool log_wanted(const struct call *call) {
-    return verbose || call->context.log;
+    return (verbose || call->context.log) && !call->nesting.parent;
 }
 
-static void log_line(const struct call *call, const char *line) {
+void log_line(const struct call *call, const char *line) {
     if (call->context.log) call->context.log(call->context.log_user, line);
     else fprintf(stderr, "tenon: %s\n", line);
 }
