@@ -1,5 +1,5 @@
 # The benchmark's C contenders. `make bench` loads them with ctypes.
-add_library(bench_native MODULE native/onednn.c native/limits.c ${PROJECT_SOURCE_DIR}/plugin/cpu.c)
+add_library(bench_native MODULE native/onednn.c native/limits.c native/simulation.c ${PROJECT_SOURCE_DIR}/plugin/cpu.c)
 target_compile_options(bench_native PRIVATE -fopenmp)
 target_link_libraries(bench_native PRIVATE tenon_abi onednn_threaded)
 foreach(isa IN LISTS TENON_ISAS)
@@ -8,3 +8,6 @@ foreach(isa IN LISTS TENON_ISAS)
     target_compile_options(bench_peak_${isa} PRIVATE $<TARGET_PROPERTY:tenon_kernels_${isa},COMPILE_OPTIONS>)
     target_link_libraries(bench_native PRIVATE bench_peak_${isa})
 endforeach()
+if(avx512 IN_LIST TENON_ISAS)
+    add_library(bench_cpuid MODULE native/cpuid.c)
+endif()

@@ -1,8 +1,7 @@
-"""What is computed: the cases of a workload file, and random ones of the same kinds."""
+"""What is computed: the cases of a workload file."""
 
 import json
 import math
-import random
 from dataclasses import dataclass, replace
 
 
@@ -25,27 +24,36 @@ class Case:
         return replace(self, spec=self.spec | changes)
 
 
-def deconv_case(spec, layout="cf"):
+def conv_case(spec, layout="cf", op="conv"):
     rank = len(spec["kernel"])
-    defaults = {"padding": [0] * rank, "output_padding": [0] * rank, "dilation": [1] * rank, "groups": 1}
-    return Case("deconv", spec["name"], defaults | spec, layout)
+    defaults = {"stride": [1] * rank, "padding": [0] * rank, "dilation": [1] * rank, "groups": 1}
+    return Case(op, spec["name"], defaults | spec, layout)
 
 
-def deconv_geometry(case):
-    return {name: case[name] for name in ("stride", "padding", "output_padding", "dilation", "groups")}
+def deconv_case(spec, layout="cf"):
+    return conv_case({"output_padding": [0] * len(spec["kernel"])} | spec, layout, "deconv")
 
 
-def deconv_y_shape(case):
-    axes = zip(
-        case["x"][2:],
-        *(case[name] for name in ("kernel", "stride", "padding", "output_padding", "dilation")),
-        strict=True,
-    )
-    return [
-        case["x"][0],
-        case["out_channels"],
-        *((n - 1) * s + (k - 1) * d + 1 - 2 * p + o for n, k, s, p, o, d in axes),
-    ]
+def geometry(case):
+    names = ("stride", "padding", "output_padding", "dilation", "groups")
+    return {name: case[name] for name in names if name in case.spec}
+
+
+def y_shape(case):
+    """Of a convolution of either kind."""
+    axes = list(zip(case["x"][2:], *(case[name] for name in ("kernel", "stride", "padding", "dilation")), strict=True))
+    if case.op == "conv":
+        sizes = [(n + 2 * p - (k - 1) * d - 1) // s + 1 for n, k, s, p, d in axes]
+    else:
+        sizes = [(n - 1) * s + (k - 1) * d + 1 - 2 * p for n, k, s, p, d in axes]
+        sizes = [size + extra for size, extra in zip(sizes, case["output_padding"], strict=True)]
+    return [case["x"][0], case["out_channels"], *sizes]
+
+
+def weight_shape(case):
+    inputs, outputs = case["x"][1], case["out_channels"]
+    first, second = (outputs, inputs) if case.op == "conv" else (inputs, outputs)
+    return [first, second // case["groups"], *case["kernel"]]
 
 
 def lstm_case(spec):
@@ -71,72 +79,34 @@ def lstm_weight_count(case):
     return case["directions"] * sum(map(math.prod, shapes))
 
 
-def unpool_case(spec):
+def pool_case(spec, layout="cf"):
     """`x` is the pooled shape and `full` the unpooled one."""
     size = [(n - 1) * s + k for n, s, k in zip(spec["x"][2:], spec["stride"], spec["kernel"], strict=True)]
-    return Case("unpool", spec["name"], spec | {"full": spec["x"][:2] + spec.get("output_size", size)})
+    spec = spec | {"full": spec["x"][:2] + spec.get("output_size", size)}
+    return Case(spec.get("op", "unpool"), spec["name"], spec, layout, spec.get("dtype", "f32"))
 
 
 def multiply_adds(case):
-    """Of the plain algorithm, cropped taps included."""
+    """Of the plain algorithm, taps on the padding included."""
     if case.op == "lstm":
         return case["steps"] * case["batch"] * lstm_weight_count(case)
-    return math.prod(case["x"]) * case["out_channels"] // case["groups"] * math.prod(case["kernel"])
+    batch, _, *sizes = y_shape(case) if case.op == "conv" else case["x"]
+    return batch * math.prod(sizes) * math.prod(weight_shape(case))
 
 
 def load(path):
     """Returns the cases by section. A workload file may leave any section out."""
     sections = json.loads(path.read_text())
-    streaming = sections.get("streaming", {})
-    return {
-        "deconv": [deconv_case(spec) for spec in sections.get("deconv", [])],
-        "lstm": [lstm_case(spec) for spec in sections.get("lstm", [])],
-        "streaming": [*map(deconv_case, streaming.get("deconv", [])), *map(lstm_case, streaming.get("lstm", []))],
-        "unpool": [unpool_case(spec) for spec in sections.get("unpool", [])],
-        "reorder": [Case("convert", spec["name"], spec) for spec in sections.get("reorder", [])],
+    readers = {
+        "conv": conv_case,
+        "conv_plain": conv_case,
+        "deconv": deconv_case,
+        "deconv_awkward": deconv_case,
+        "lstm": lstm_case,
+        "unpool": pool_case,
+        "pool_awkward": pool_case,
+        "reorder": lambda spec: Case("convert", spec["name"], spec),
     }
-
-
-def _draw_deconv(rng):
-    def spread(low, high):
-        return round(math.exp(rng.uniform(math.log(low), math.log(high))))
-
-    def channels():
-        return spread(16, 1024) if rng.random() < 0.3 else 16 * spread(1, 64)
-
-    rank = rng.choices((1, 2, 3), (3, 6, 1))[0]
-    kind = rng.choices(("double", "odd", "shuffle", "thin", "grouped", "depthwise"), (6, 3, 4, 3, 2, 2))[0]
-    stride = rng.randint(2, 10) if rank == 1 else rng.choice((2, 2, 2, 2, 2, 3, 4, 8) if rank == 2 else (2, 2, 2, 3))
-    kernel = {"shuffle": stride, "odd": rng.choice((stride + 1, 2 * stride + 1)), "thin": stride * rng.randint(2, 4)}
-    kernel = kernel.get(kind, 2 * stride)
-    inputs, outputs, groups = channels(), rng.randint(1, 4) if kind == "thin" else channels(), 1
-    if kind == "depthwise":
-        outputs = groups = inputs
-    if kind == "grouped":
-        groups = rng.choice((2, 4, 8))
-        inputs, outputs = inputs // groups * groups, outputs // groups * groups
-    side = spread(*{1: (16, 20000), 2: (4, 160), 3: (4, 32)}[rank])
-    x = [1 if rng.random() < 0.4 else spread(2, 64), inputs, *(spread(side * 0.8, side * 1.25) for _ in range(rank))]
-    spec = {
-        "name": f"{kind}_{'x'.join(map(str, x))}_o{outputs}_k{kernel}s{stride}g{groups}",
-        "x": x,
-        "out_channels": outputs,
-        "groups": groups,
-        "kernel": [kernel] * rank,
-        "stride": [stride] * rank,
-        "padding": [(kernel - stride + 1) // 2] * rank,
-        "output_padding": [(kernel - stride) % 2] * rank,
-    }
-    return deconv_case(spec, rng.choice(("cf", "cl")))
-
-
-def random_deconvs(seed, count):
-    """Layers of the kinds that models use, with 5 million to a billion multiply-adds and tensors up to 16 MB."""
-    rng, cases = random.Random(seed), []
-    while len(cases) < count:
-        case = _draw_deconv(rng)
-        weights = multiply_adds(case) * case["x"][1] // math.prod(case["x"])
-        largest = max(math.prod(case["x"]), math.prod(deconv_y_shape(case)), weights)
-        if 5e6 <= multiply_adds(case) <= 1e9 and largest <= 4 << 20:
-            cases.append(case)
-    return cases
+    listed = {name: [read(spec) for spec in sections.get(name, [])] for name, read in readers.items()}
+    streaming = [readers[name](spec) for name, specs in sections.get("streaming", {}).items() for spec in specs]
+    return listed | {"streaming": streaming}

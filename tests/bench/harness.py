@@ -1,22 +1,31 @@
 """Checks and times one case: each contender in a process of its own, stopped while another has the cores."""
 
 import contextlib
+import hashlib
 import os
+import pickle
+import re
 import signal
 import socket
-import statistics
 import subprocess
 import sys
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
+from pathlib import Path
 
 import numpy as np
+
+from bench import models
 
 ROUND_SECONDS = 0.008
 WARM_UP_SECONDS = 0.003
 SLOW_CALL_SECONDS = 0.02  # A call this long warms itself up.
-ROUND_BUDGET_SECONDS = 0.06  # A contender that has used this up for all rounds sits out the rest.
-TOLERANCE = {"f32": 1e-4, "bf16": 3e-2, "f16": 1e-2}  # of the largest value, between two results that both round
+LEAST_ROUNDS = 3
+HOPELESS = 1.5  # Where only the best peer counts, one that takes this much longer is timed no further.
+# Of the largest value, between two results that both round.
+TOLERANCE = {"f64": 1e-6, "f32": 1e-4, "bf16": 3e-2, "f16": 1e-2}
+# What makes the inputs. A saved digest holds for as long as these stay the same.
+INPUT_SOURCES = b"".join(Path(__file__).with_name(f"{name}.py").read_bytes() for name in ("cases", "data", "models"))
 
 
 @dataclass(frozen=True)
@@ -25,6 +34,22 @@ class Contender:
     options: dict = field(default_factory=dict)
     env: dict = field(default_factory=dict)
     tolerance: float = 0  # if it rounds more than its case's dtype does
+    cases: str = ""  # a pattern for the keys of the cases that it runs
+    variant: dict = field(default_factory=dict)  # its changes to a case
+
+
+@dataclass(frozen=True)
+class Suite:
+    cases: list
+    contenders: dict
+    env: dict = field(default_factory=dict)
+    rounds: int = 5
+    seconds: float = 0.15  # A contender that has been timed for this long sits out the rounds after LEAST_ROUNDS.
+    peers: tuple = ()  # those of which only the best counts
+    oracle: Contender | None = None  # gives the result that all are checked against; by default the first contender
+
+    def entered(self, case):
+        return {name: contender for name, contender in self.contenders.items() if re.search(contender.cases, case.key)}
 
 
 class Worker:
@@ -78,11 +103,25 @@ class Harness(contextlib.ExitStack):
             self.forkers[key] = self.enter_context(ours)
         return self.forkers[key]
 
-    def measure(self, case, contenders, timed, env, rounds):
-        """Returns the figures, or the "error", of each contender in `timed`. All must give the first one's result."""
-        results, workers, times, oracle = {}, {}, {}, next(iter(contenders))
-        contenders = {name: contender for name, contender in contenders.items() if name in timed or name == oracle}
-        forkers = {name: self.forker(contender, env) for name, contender in contenders.items()}
+    def start(self, stack, case, contender, env):
+        """Returns the worker, and its first call's seconds and digests or None if it cannot run the case."""
+        worker = stack.enter_context(contextlib.closing(Worker(self.forker(contender, env))))
+        return worker, worker.ask((case, contender.options))
+
+    def expected(self, case, oracle, env, digests=None):
+        """The oracle's digests, which are saved so that a run without it need not start it."""
+
+        def compute(path):
+            with contextlib.ExitStack() as stack:
+                path.write_bytes(pickle.dumps(digests or self.start(stack, case, oracle, env)[1][1]))
+
+        key = hashlib.sha256(INPUT_SOURCES + repr((case, oracle.host, oracle.options)).encode()).hexdigest()
+        return pickle.loads(models.cached(f"digests/{key}", compute).read_bytes())
+
+    def measure(self, case, suite, timed, rounds):
+        """Returns the figures, or the "error", of each contender in `timed`."""
+        results, workers, times = {}, {}, {}
+        oracle = suite.oracle or next(iter(suite.entered(case).values()))
 
         @contextlib.contextmanager
         def attempt(name):
@@ -92,28 +131,34 @@ class Harness(contextlib.ExitStack):
                 results[name] = {"error": str(error) or "its process ended"}
                 times.pop(name, None)
 
+        def sits_out(name, done):
+            best_peer = min((min(times[peer]) for peer in suite.peers if times.get(peer)), default=np.inf)
+            hopeless = done and name in suite.peers and min(times[name]) > HOPELESS * best_peer
+            return hopeless or (done >= LEAST_ROUNDS and sum(times[name]) > suite.seconds * rounds / suite.rounds)
+
         with contextlib.ExitStack() as stack:
-            for name in contenders:
+            for name, contender in timed.items():
                 with attempt(name):
-                    workers[name] = stack.enter_context(contextlib.closing(Worker(forkers[name])))
-            for name, worker in workers.items():
-                with attempt(name):
-                    if ready := worker.ask((case, contenders[name].options)):
+                    own_case = case.with_spec(**contender.variant)
+                    workers[name], ready = self.start(stack, own_case, contender, suite.env)
+                    results[name] = {}  # which it stays if the contender has no such operator
+                    if ready:
                         first_seconds, digests = ready
-                        if name == oracle:
-                            expected = digests
-                        check(digests, expected, contenders[name].tolerance or TOLERANCE[case.dtype])
-                        if name in timed:
-                            results[name], times[name] = {"first_ms": first_seconds * 1e3}, []
-                if "error" in results.get(oracle, {}):
-                    return {oracle: results[oracle]}
-            for _ in range(rounds):
-                for name, taken in list(times.items()):
-                    if sum(taken) < ROUND_BUDGET_SECONDS * rounds:
-                        warm_up = 0 if taken and min(taken) > SLOW_CALL_SECONDS else WARM_UP_SECONDS
-                        with attempt(name):
-                            taken += workers[name].ask((warm_up, ROUND_SECONDS))
+                        expected = self.expected(own_case, oracle, suite.env, digests if contender == oracle else None)
+                        check(
+                            digests,
+                            expected,
+                            max(contender.tolerance, case.spec.get("tolerance", TOLERANCE[case.dtype])),
+                        )
+                        results[name], times[name] = {"first_ms": first_seconds * 1e3}, []
+            for done in range(rounds):
+                for name in [name for name in times if not sits_out(name, done)]:
+                    taken = times[name]
+                    slow = min(taken) > SLOW_CALL_SECONDS if taken else case.op == "model"
+                    with attempt(name):
+                        taken += workers[name].ask((0 if slow else WARM_UP_SECONDS, ROUND_SECONDS))
             for name, taken in list(times.items()):
+                low, middle, high = np.percentile(taken, (25, 50, 75)).tolist()
                 with attempt(name):
-                    results[name] |= {"ms": statistics.median(taken) * 1e3} | workers[name].ask(None)
+                    results[name] |= {"ms": middle * 1e3, "noise": (high - low) / 2 / middle} | workers[name].ask(None)
         return results

@@ -19,6 +19,12 @@ import numpy as np
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "tenon-bench"
 OPSET = 17
+# The modules that take longest to import.
+PACKAGES = (
+    "transformers.models.encodec.modeling_encodec",
+    "diffusers.models.autoencoders.autoencoder_kl",
+    "dynamic_network_architectures.architectures.unet",
+)
 
 
 @dataclass(frozen=True)
@@ -30,6 +36,7 @@ class Model:
     vocabulary: int = 0  # if the input is of tokens
     pretrained: bool = False
     weights_of: str = ""  # the model whose weights it shares
+    exporter: str | None = "torchscript"  # or "dynamo"; None if ONNX cannot hold it
 
 
 def _first_output(model, method="__call__"):
@@ -105,18 +112,20 @@ MODELS = {
     "nnunet3d": Model("nnU-Net 3D", lambda: _nnunet(3, (32, 64, 128, 256, 320)), (1, 1, 64, 64, 64), (2, 3, 4)),
     "nnunet2d": Model("nnU-Net 2D", lambda: _nnunet(2, (32, 64, 128, 256, 512, 512)), (1, 1, 384, 384), (2, 3)),
     "vae": Model("VAE decoder", _vae, (1, 4, 16, 16), (2, 3)),
-    "mimi": Model("Mimi decoder", _mimi, (1, 8, 25), (2,), vocabulary=2048, pretrained=True),
+    "mimi": Model("Mimi decoder", _mimi, (1, 8, 25), (2,), vocabulary=2048, pretrained=True, exporter="dynamo"),
     "resnet50": Model("ResNet-50", lambda: _first_output(_transformers("ResNetModel")), (1, 3, 224, 224), (2, 3)),
     "mobilenetv2": Model("MobileNetV2", lambda: _first_output(_transformers("MobileNetV2Model")), (1, 3, 224, 224)),
     "minilm": Model("MiniLM, a transformer", _minilm, (1, 128), (1,), vocabulary=30522),
     "resnet50_int8": Model("ResNet-50, quantized"),
     "encodec_frame": Model("EnCodec decoder, one frame", _encodec, (1, 128, 1), weights_of="encodec"),
     "dcgan": Model("DCGAN generator", "dcgan", (16, 100, 1, 1)),
-    "segnet": Model("SegNet", "segnet", (1, 3, 96, 128), (2, 3)),
-    "acoustic_model": Model("Projected-LSTM acoustic model, one frame", "acoustic_model", (1, 320, 1), (2,)),
+    "segnet": Model("SegNet", "segnet", (1, 3, 96, 128), exporter=None),
+    "acoustic_model": Model("Projected-LSTM acoustic model, one frame", "acoustic_model", (1, 320, 1), exporter=None),
+    "nnunet_small": Model("A two-stage nnU-Net", lambda: _nnunet(2, (32, 64)), (1, 1, 66, 66), (2, 3)),
 }
 SIX = ("hifigan", "encodec", "dac", "nnunet3d", "nnunet2d", "vae")
 EIGHT = ("piper", "kokoro", *SIX)
+UNSEEN = ()
 
 VOICES = {
     "piper": ("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"),
@@ -132,12 +141,12 @@ SENTENCES = (
 )
 
 
-def _cached(name, make):
+def cached(name, make):
     """`make` writes the path that it is given, so that no reader sees half a file."""
     path = CACHE / name
     if not path.exists():
-        CACHE.mkdir(parents=True, exist_ok=True)
-        partial = path.with_name(f"{os.getpid()}.{name}")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = path.with_name(f"{os.getpid()}.{path.name}")
         make(partial)
         partial.rename(path)
     return path
@@ -184,6 +193,11 @@ def _save_random_weights(name, path):
     torch.save(module.state_dict(), path)
 
 
+def _weights(name):
+    owner = MODELS[name].weights_of or name
+    return cached(f"{owner}.pt", functools.partial(_save_random_weights, owner))
+
+
 def in_pytorch(name):
     """The module, in eval mode, and its input."""
     import torch
@@ -192,11 +206,9 @@ def in_pytorch(name):
     model, x = MODELS[name], torch.from_numpy(example(name))
     if model.pretrained:
         return _build(model), x
-    owner = model.weights_of or name
-    path = _cached(f"{owner}.pt", functools.partial(_save_random_weights, owner))
     with no_init_weights():
         module = _build(model)
-    module.load_state_dict(torch.load(path, mmap=True))
+    module.load_state_dict(torch.load(_weights(name), mmap=True))
     return module, x
 
 
@@ -253,14 +265,37 @@ def sentences(name):
 def in_onnx(name, *, dynamic=False, dynamo=False):
     """The file's path, and its feeds. `dynamic` frees the batch and the sizes; `dynamo` picks the newer exporter."""
     if name in VOICES:
-        ids = np.random.default_rng(0).integers(43, 69, {"piper": 100, "kokoro": 64}[name])
+        ids = np.random.default_rng(0).integers(14, 60, {"piper": 100, "kokoro": 64}[name])
         return _download(*VOICES[name]), _voice_feeds(name, ids)
     if (source := name.removesuffix("_int8")) != name:
-        return _cached(f"{name}.onnx", functools.partial(_quantize, source)), {"x": example(source)}
+        return cached(f"{name}.onnx", functools.partial(_quantize, source)), {"x": example(source)}
+    dynamo |= MODELS[name].exporter == "dynamo"
     file = f"{name}{'.dynamic' * dynamic}{'.dynamo' * dynamo}.onnx"
-    return _cached(file, functools.partial(_export, name, dynamic, dynamo)), {"x": example(name)}
+    return cached(file, functools.partial(_export, name, dynamic, dynamo)), {"x": example(name)}
+
+
+def exact_output(name):
+    """The output in f64, of a model that both PyTorch and ONNX have."""
+
+    def compute(path):
+        import torch
+
+        module, x = in_pytorch(name)
+        with torch.no_grad():
+            np.save(path, module.double()(x.double() if x.is_floating_point() else x).numpy())
+
+    if MODELS[name].build and MODELS[name].exporter:
+        return np.load(cached(f"{name}.f64.npy", compute), mmap_mode="r")
+
+
+def prepare(name):
+    """Makes all that a timing would otherwise wait for."""
+    if not MODELS[name].exporter:
+        return _weights(name)
+    exact_output(name)
+    return in_onnx(name, dynamic=name == "nnunet_small")[0]
 
 
 if __name__ == "__main__":
-    for chosen in sys.argv[1:] or EIGHT:
-        print(chosen, in_onnx(chosen)[0], flush=True)
+    for chosen in sys.argv[1:] or MODELS:
+        prepare(chosen)

@@ -1,17 +1,30 @@
-"""Results as Markdown tables and as a chart. Results are {suite: {case: {contender: {figure: value}}}}."""
+"""Results as Markdown tables. Results are {suite: {case: {contender: {figure: value}}}}."""
 
 import re
 from itertools import compress
 from statistics import geometric_mean, median
 
-import numpy as np
+from bench.measures import COMPILERS, GROUPS, LEAST_NOISE, RUNTIMES, STOCK, Ratio, figure, ratio
+from bench.models import MODELS
+from bench.suites import PEERS
 
-from bench.measures import GROUPS, Measure, figure
-from bench.suites import MODELS, PEERS, VOICES
-
-MODEL_TITLES = MODELS | {
-    name: f"{name.partition('_')[0].title()}, {voice['phonemes']} phonemes, in ONNX Runtime"
-    for name, voice in VOICES.items()
+ISAS = {"": "", "_avx2": "AVX2"}  # a suite's suffix, and its label
+MODEL_SUITES = ("models", "models_unseen", "models_other")
+# Each way to use Tenon on a whole model, and whom it is compared with.
+WAYS = {
+    "In ONNX Runtime": (RUNTIMES, "tenon_onnx"),
+    "`enable()`": (STOCK, "tenon_enable"),
+    "`torch.compile`": (COMPILERS, "tenon_compile"),
+}
+MODEL_CONTENDERS = {
+    "onnxruntime": "ONNX Runtime",
+    "openvino": "OpenVINO",
+    "mnn": "MNN",
+    "tenon_onnx": "Tenon in ONNX Runtime",
+    "pytorch": "PyTorch",
+    "inductor": "Inductor",
+    "tenon_enable": "Tenon, `enable()`",
+    "tenon_compile": "Tenon, compiled",
 }
 
 
@@ -21,142 +34,110 @@ def number(value):
     return f"{value:.0f}" if value >= 99.9 else f"{value:#.3g}"
 
 
-def table(header, rows):
+def table(header, rows, aligned=False):
     """Without its empty columns."""
     if not rows:
         return ""
     lines = (header, ["---", *["--:"] * (len(header) - 1)], *rows)
+    if aligned:
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        lines = [[line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])] for line in lines]
     filled = [any(column) for column in zip(*rows, strict=True)]
     return "\n".join(f"| {' | '.join(compress(line, filled))} |" for line in lines)
 
 
+def _judged(value, target, at_most):
+    missed = target and (value.value > target if at_most else value.value < target)
+    return f"**{value}**" if missed else str(value)
+
+
 def _summary_row(measure, results):
-    if not (ratios := measure.ratios(results)):
-        return None
-    mean, worst = geometric_mean(ratios.values()), (max if measure.at_most else min)(ratios, key=ratios.get)
-    cells = [measure.title]
-    for value, target, note in (
-        (mean, measure.mean, ""),
-        (ratios[worst], measure.each, f" {worst.removesuffix('/f32')}"),
-    ):
-        missed = target and (value > target if measure.at_most else value < target)
-        bound = f"{'≤ ' * measure.at_most}{target:g}x{' **missed**' * missed}" if target else ""
-        cells += [f"{value:.2f}x{note}", bound]
-    if failed := sum(any("error" in figures for figures in row.values()) for _, row in measure.rows(results)):
-        cells[0] += f" (**{failed} cases failed**)"
-    return cells
+    cells = []
+    for suffix in ISAS:
+        ratios, text = list(measure.ratios(results, suffix).values()), ["", ""]
+        if ratios:
+            mean = Ratio(geometric_mean(r.value for r in ratios), min(LEAST_NOISE, ratios[0].noise))
+            worst = (max if measure.at_most else min)(ratios, key=lambda r: r.value)
+            text = [_judged(mean, measure.mean, measure.at_most), _judged(worst, measure.each, measure.at_most)]
+        if failed := measure.failures(results, suffix):
+            text[1] += f" **({failed} failed)**"
+        cells += text
+    targets = (f"{measure.mean:g}x" if measure.mean else "", f"each {measure.each:g}x" if measure.each else "")
+    target = ", ".join(filter(None, targets))
+    return any(cells) and [measure.title, "≤ " * bool(measure.at_most and target) + target, *cells]
 
 
-def summary(results):
+def summary(results, aligned=False):
     tables = []
     for title, measures in GROUPS.items():
         rows = [row for measure in measures if (row := _summary_row(measure, results))]
-        tables.append(table([title, "Mean", "Target", "Worst case", "Target"], rows))
+        tables.append(table([title, "Target", "Mean", "Worst", "AVX2 mean", "AVX2 worst"], rows, aligned))
     return "\n\n".join(filter(None, tables))
 
 
-def _ratio(above, below):
-    return f"{above / below:.2f}x" if above and below else ""
+def _speed_up(row, above, below):
+    return "failed" if figure(row, f"{below}.error") else str(ratio(row, above, below) or "")
 
 
-def _best_peer(row):
-    return min(filter(None, (figure(row, peer) for peer in PEERS)), default=None)
+def by_case(name, rows):
+    """Every contender's time, and how much faster Tenon is than the best of those it is compared with."""
+    names = list(dict.fromkeys(who for row in rows.values() for who in row))
+    ways = WAYS if "tenon" not in names else {"Speed-up": ((*PEERS, "jax"), "tenon"), "/ MNN": (("mnn",), "tenon")}
+    lines = [
+        [key, *(number(figure(row, who)) for who in names), *(_speed_up(row, *way) for way in ways.values())]
+        for key, row in rows.items()
+    ]
+    return table([f"{name}, ms", *names, *ways], lines, aligned=True)
 
 
-def _kernels(rows):
-    header = ["ms", "PyTorch", "ONNX Runtime", "OpenVINO", "oneDNN", "Limit", "Tenon", "Speed-up"]
-    times = {key: [number(figure(row, name)) for name in (*PEERS, "limit", "tenon")] for key, row in rows.items()}
-    ratios = {key: _ratio(_best_peer(row), figure(row, "tenon")) for key, row in rows.items()}
-    return table(header, [[key.removesuffix("/f32"), *times[key], ratios[key]] for key in rows])
+def _title(key):
+    name = key.partition("/")[0]
+    return MODELS[name].title if name in MODELS else f"{name.partition('_')[0].title()}, three sentences"
 
 
-def _first_calls(results):
-    rows, lines = results.get("deconv", {}).values(), []
-    for name in (*PEERS, "tenon"):
-        if times := [time for row in rows if (time := figure(row, f"{name}.first_ms"))]:
-            lines.append([name, number(median(times)), number(max(times))])
-    return table(["First call, ms", "Median", "Most"], lines)
+def _speed_ups(results, suites):
+    header = [" ".join(filter(None, (way, isa and f"({isa})"))) for way in WAYS for isa in ISAS.values()]
+    lines = [
+        [_title(key)]
+        + [_speed_up(results.get(suite + isa, {}).get(key, {}), *way) for way in WAYS.values() for isa in ISAS]
+        for suite in suites
+        for key in results.get(suite, {})
+    ]
+    return table(["Model", *header], lines)
+
+
+def _model_times(results):
+    rows = [item for suite in MODEL_SUITES for item in results.get(suite, {}).items()]
+    lines = [[_title(key), *(number(figure(row, who)) for who in MODEL_CONTENDERS)] for key, row in rows]
+    return table(["ms", *MODEL_CONTENDERS.values()], lines)
 
 
 def _memory(results):
     sources = {
+        "Packed weights of a convolution": ("conv", "tenon.packed_mb"),
         "Packed weights of a transposed convolution": ("deconv", "tenon.packed_mb"),
         "Packed weights of an LSTM": ("lstm", "tenon.packed_mb"),
-        "Growth over 100 lengths, with Tenon": ("deconv_lengths", "tenon.growth_mb"),
-        "Growth over 100 lengths, stock PyTorch": ("deconv_lengths", "pytorch.growth_mb"),
+        "A small U-Net's growth over 1,000 sizes, with Tenon": ("models_sizes", "tenon.growth_mb"),
+        "The same, stock ONNX Runtime": ("models_sizes", "onnxruntime.growth_mb"),
+        "A layer's growth over 100 lengths, with Tenon": ("deconv_lengths", "tenon.growth_mb"),
+        "The same, stock PyTorch": ("deconv_lengths", "pytorch.growth_mb"),
     }
     lines = []
     for title, (suite, name) in sources.items():
-        sizes = {key: size for key, row in results.get(suite, {}).items() if (size := figure(row, name)) is not None}
-        if sizes:
-            most = max(sizes, key=sizes.get)
-            lines.append([title, f"{median(sizes.values()):.1f}", f"{sizes[most]:.1f} {most.removesuffix('/f32')}"])
+        if sizes := [size for row in results.get(suite, {}).values() if (size := figure(row, name)) is not None]:
+            lines.append([title, f"{median(sizes):.1f}", f"{max(sizes):.1f}"])
     return table(["MB", "Median", "Most"], lines)
-
-
-def _sweep(results):
-    ratios, lines = Measure("", "sweep", PEERS).ratios(results), []
-    for kind in ("", "/cf/", "/cl/", *sorted({key.split("_")[0] for key in ratios})):
-        if values := [ratio for key, ratio in ratios.items() if kind in key]:
-            spread = [*np.percentile(values, (0, 10, 50, 90, 100)), geometric_mean(values)]
-            counts = (len(values), sum(value < 0.95 for value in values))
-            lines.append([kind.strip("/") or "all", *map(str, counts), *(f"{value:.2f}x" for value in spread)])
-    return table(["Random shapes", "Count", "Below 0.95x", "Least", "10%", "Median", "90%", "Most", "Mean"], lines)
-
-
-def _models(results):
-    lines = []
-    for key, row in (results.get("models", {}) | results.get("voices", {})).items():
-        stock, ours = _best_peer(row), figure(row, "tenon")
-        if stock and ours:
-            share = figure(row, "pytorch.share") or figure(row, "onnxruntime.deconv_ms") / stock
-            lines.append(
-                [MODEL_TITLES[key.split("/")[0]], number(stock), f"{share:.0%}", number(ours), _ratio(stock, ours)]
-            )
-    return table(["Model", "Stock, ms", "In Tenon's operators", "With Tenon, ms", "Speed-up"], lines)
 
 
 def update_page(path, results, machine):
     """Rewrites what stands between each <!-- table NAME --> and the next <!-- end -->."""
     tables = {
         "machine": machine,
+        "headline": _speed_ups(results, MODEL_SUITES[:1]),
+        "models": _speed_ups(results, MODEL_SUITES),
+        "model_times": _model_times(results),
         "summary": summary(results),
-        "deconv": _kernels(results.get("deconv", {})),
-        "lstm": _kernels(results.get("lstm", {})),
-        "first_calls": _first_calls(results),
         "memory": _memory(results),
-        "sweep": _sweep(results),
-        "models": _models(results),
     }
     pattern = re.compile(r"(<!-- table (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
     path.write_text(pattern.sub(lambda m: f"{m[1]}{tables[m[2]] or 'Not measured.'}\n{m[3]}", path.read_text()))
-
-
-def draw_chart(path, results):
-    import matplotlib
-    from matplotlib.figure import Figure
-
-    panels = {"Kernels, against the best peer for each case": {}}
-    panels["As users see it, against PyTorch or the host named"] = {}
-    kernels, users = panels.values()
-    for measure in (measure for measures in GROUPS.values() for measure in measures if measure.chart):
-        if ratios := measure.ratios(results):
-            (kernels if measure.above in (PEERS, ("onednn",)) else users)[measure.chart] = geometric_mean(
-                ratios.values()
-            )
-    models = Measure("", "models voices", PEERS).ratios(results)
-    panels["Whole unchanged models"] = {MODEL_TITLES[re.split("[ /]", key)[1]]: ratio for key, ratio in models.items()}
-    if not (panels := {title: bars for title, bars in panels.items() if bars}):
-        return
-    heights = [len(bars) for bars in panels.values()]
-    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "tenon", "font.size": 9}):
-        chart = Figure(figsize=(8, 0.22 * sum(heights) + 0.6 * len(heights)), layout="constrained")
-        column = chart.subplots(len(heights), sharex=True, height_ratios=heights, squeeze=False)[:, 0]
-        for axes, (title, bars) in zip(column, panels.items(), strict=True):
-            axes.bar_label(axes.barh(list(bars), list(bars.values()), color="#2b6cb0"), fmt="%.2fx", padding=3)
-            axes.axvline(1, color="gray", linewidth=0.8)
-            axes.set_title(title, loc="left", fontsize=9, fontweight="bold")
-            axes.spines[["top", "right"]].set_visible(False)
-            axes.invert_yaxis()
-        column[-1].set_xlabel("Speed-up (geometric mean over the cases)")
-        chart.savefig(path, metadata={"Date": None, "Creator": None})

@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 PR_SET_PDEATHSIG = 1
-TRIES = 10 if "MALLOC_MMAP_MAX_" in os.environ else 1
+TRIES = 4 if "MALLOC_MMAP_MAX_" in os.environ else 1
 
 
 def memory_mb(field):
@@ -60,23 +60,24 @@ def serve(host, connection):
     from bench import data
 
     def digest(outputs):
-        arrays = map(getattr(host, "to_numpy", data.np.asarray), outputs or ())
-        return [data.digest(array, case.layout) for array in arrays]
+        arrays = list(map(getattr(host, "to_numpy", data.np.asarray), outputs or ()))
+        facts.update(data.error_of(case, arrays[0]) if arrays else {})
+        return [data.digest(array, case.layout, "nans" in case.spec) for array in arrays]
 
     connection.send(os.getpid())
     case, options = connection.recv()
-    inputs = getattr(data, case.op)(case)
-    memory_before = memory_mb("RssAnon")
-    call, first_seconds, digests = fastest(getattr(host, case.op)(case, inputs, **options), digest)
-    connection.send(call and (first_seconds, digests))
+    set_ups, facts = getattr(host, case.op)(case, getattr(data, case.op)(case), **options), {}
     Path("/proc/self/clear_refs").write_text("5")  # resets VmHWM
+    memory_before = memory_mb("RssAnon")
+    call, first_seconds, digests = fastest(set_ups, digest)
+    connection.send(call and (first_seconds, digests))
     while request := connection.recv():
         warm_up, seconds = request
         if warm_up:
             time_calls(call, warm_up)
         connection.send(time_calls(call, seconds))
     peak = memory_mb("VmHWM") - memory_mb("RssFile") - memory_before
-    connection.send({"peak_mb": peak} | getattr(call, "facts", dict)())
+    connection.send({"peak_mb": peak} | facts | getattr(call, "facts", dict)())
 
 
 def main(host_name, descriptor):
@@ -90,6 +91,7 @@ def main(host_name, descriptor):
         if os.fork() == 0:
             try:
                 ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)  # or a stopped worker could be left behind
+                signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # Inductor waits for its compiler.
                 requests.close()
                 serve(host, connection)
             except Exception as error:

@@ -13,7 +13,7 @@ from tenon import _core
 
 TESTS = Path(__file__).parents[1]
 sys.path.append(str(TESTS))
-from bench import cases, data, harness, report  # noqa: E402
+from bench import data, harness, report, sweeps  # noqa: E402
 
 WORKLOADS = {
     "deconv": [{"name": "tiny", "x": [1, 16, 5, 6], "out_channels": 16, "kernel": [4, 4], "stride": [2, 2]}],
@@ -26,37 +26,42 @@ def bench(folder, *arguments):
     (folder / "workloads.json").write_text(json.dumps(WORKLOADS))
     files = ["--workloads", folder / "workloads.json", "--json", folder / "results.json"]
     command = [sys.executable, "-m", "bench", "--build", Path(_core.__file__).parents[2], *files, *arguments]
-    subprocess.run([*command, "--rounds=1", "--threads=1"], env=os.environ | {"PYTHONPATH": str(TESTS)}, check=True)
+    env = os.environ | {"PYTHONPATH": str(TESTS), "XDG_CACHE_HOME": str(folder)}
+    subprocess.run([*command, "--rounds=1", "--threads=1"], env=env, check=True)
     return json.loads((folder / "results.json").read_text())
 
 
-def test_runs_merge_and_fill_the_page_and_the_chart(tmp_path):
-    pytest.importorskip("matplotlib", reason="needs the bench dependency group")
-    bench(tmp_path, "--suite=deconv|lstm|unpool|deconv_train", "--case=/f32")
-    results = bench(tmp_path, "--suite=deconv_avx2", "--who=tenon")
-    timed = {
-        name: {who for who, figures in rows["tiny/cf/f32"].items() if figures["ms"]} for name, rows in results.items()
-    }
-    assert timed["deconv"] >= {"pytorch", "onnxruntime", "openvino", "onednn", "limit", "tenon"}
-    assert timed["deconv_train"] == {"pytorch", "tenon"}
-    assert timed["deconv_avx2"] == {"tenon"}
-    assert "declined" not in results["deconv_train"]["tiny/cf/f32"]["tenon"]
+def test_runs_merge_and_fill_the_page(tmp_path):
+    first = bench(tmp_path, "--suite=deconv|lstm|unpool", "--who=(?!openvino).*")  # The tests do not install it.
+    assert set(first["deconv"]["tiny/cl/f32"]) == {"pytorch", "onnxruntime", "onednn", "tenon"}
+    second = bench(tmp_path, "--suite=deconv(_avx2)?", "--who=onednn|tenon", "--keep-peers")
+    before, after = (results["deconv"]["tiny/cf/f32"] for results in (first, second))
+    assert after["onednn"] == before["onednn"]
+    assert after["tenon"] != before["tenon"]
+    assert set(second["deconv_avx2"]["tiny/cf/f32"]) == {"onednn", "tenon"}
+    assert second["lstm"] == first["lstm"]
 
     page = tmp_path / "performance.md"
     page.write_text((TESTS.parent / "docs/performance.md").read_text())
-    report.update_page(page, results, "A machine.")
-    report.draw_chart(tmp_path / "speed.svg", results)
-    assert "| tiny/cl |" in page.read_text()
-    assert "LSTM with projection" in (tmp_path / "speed.svg").read_text()
+    report.update_page(page, second, second.pop("machine"))
+    assert "| Transposed convolution | Target | Mean | Worst | AVX2 mean | AVX2 worst |" in page.read_text()
+
+
+def row(**times):
+    return {who: {"ms": ms} for who, ms in times.items()}
 
 
 def test_the_summary_takes_the_best_peer_and_marks_misses_and_failures():
-    def row(**times):
-        return {who: {"ms": ms} for who, ms in times.items()}
-
     rows = {"a/cf/f32": row(pytorch=20, onednn=18, limit=1, tenon=2), "b/cf/f32": row(pytorch=1, onednn=3, tenon=2)}
     rows["c/cf/f32"] = row(pytorch=1) | {"tenon": {"error": "wrong"}}
-    assert "(**1 cases failed**) | 2.12x | 2x | 0.50x b/cf | 0.95x **missed** |" in report.summary({"deconv": rows})
+    assert "| 2x, each 0.95x | 2.12x | **0.50x** **(1 failed)** |" in report.summary({"deconv": rows})
+
+
+def test_a_ratio_within_the_noise_is_marked():
+    rows = {"close": row(onednn=1.03, tenon=1), "clear": row(onednn=1.2, tenon=1), "noisy": row(onednn=1.2, tenon=1)}
+    rows["noisy"]["tenon"]["noise"] = 0.3
+    speed_ups = [line.split("|")[-2].strip() for line in report.by_case("deconv", rows).splitlines()[2:]]
+    assert speed_ups == ["≈1.03x", "1.20x", "≈1.20x"]
 
 
 @pytest.mark.parametrize("fault", [0.5, np.nan])
@@ -69,5 +74,9 @@ def test_one_wrong_cell_fails_the_check(fault):
         harness.check([data.digest(wrong, "cl")], [data.digest(right, "cl")], harness.TOLERANCE["f32"])
 
 
-def test_a_seed_fixes_the_sweep():
-    assert cases.random_deconvs(1, 20) == cases.random_deconvs(1, 20) != cases.random_deconvs(2, 20)
+@pytest.mark.parametrize(
+    "name", ["convs", "plain_convs", "deconvs", "unusual_deconvs", "lstms", "pools", "conversions"]
+)
+def test_a_seed_fixes_a_sweep(name):
+    sweep = getattr(sweeps, name)
+    assert sweep(1, 20) == sweep(1, 20) != sweep(2, 20)

@@ -1,11 +1,13 @@
 """Tenon through its C interface, with constant weights, the library's own threads and outputs allocated."""
 
 import ctypes as c
+import os
+from pathlib import Path
 
 import numpy as np
 
 from bench import cases, data
-from bench.hosts import BUILD, THREADS
+from bench.hosts import BUILD, LEAKY_SLOPE, THREADS
 from bench.hosts.dlpack import DLTensor, array_of, borrow
 
 CONSTANT = 1
@@ -43,7 +45,7 @@ class Context(c.Structure):
     )
 
 
-library = c.CDLL(BUILD / "lib/libtenon.so")
+library = c.CDLL(Path(os.environ.get("BENCH_LIBRARIES", BUILD / "lib")) / "libtenon.so")
 library.tenon_registry_create.restype = c.POINTER(c.c_char)
 library.tenon_cache_bytes.restype = c.c_size_t
 registry = library.tenon_registry_create()
@@ -61,7 +63,20 @@ def _attr(name, value):
     return Attr(name.encode(), kind, len(values), c.cast(values, c.c_void_p))
 
 
-def _operator(name, inputs, outputs, *, constants=(), threads=THREADS, **attrs):
+def _simulated_efficiency(call, context, workers):
+    """The part of that many cores that a call would keep busy."""
+    native = c.CDLL(BUILD / "lib/libbench_native.so")
+    native.simulation_end.restype = c.c_double
+    context.parallel_for, context.concurrency = c.cast(native.simulation_parallel_for, c.c_void_p), workers
+    results = []
+    for _ in range(3):  # The first touches a larger workspace.
+        native.simulation_begin()
+        call()
+        results.append(native.simulation_end(workers))
+    return {"efficiency": max(results)}
+
+
+def _operator(name, inputs, outputs, *, constants=(), threads=THREADS, simulated_workers=0, **attrs):
     """`constants` are the positions of the inputs that never change."""
     lists = (
         array_of(Arg, [Arg(borrow(array), 0, CONSTANT * (i in constants)) for i, array in enumerate(inputs)]),
@@ -79,6 +94,8 @@ def _operator(name, inputs, outputs, *, constants=(), threads=THREADS, **attrs):
         return outputs
 
     call.facts = lambda: {"packed_mb": library.tenon_cache_bytes(registry) / 2**20} if constants else {}
+    if simulated_workers:
+        call.facts = lambda: _simulated_efficiency(call, context, simulated_workers)
     yield call
 
 
@@ -95,11 +112,21 @@ def _quantized(case, x, weight, bias):
     return inputs, {"x_scale": 1 / 127, "x_zero_point": 128}
 
 
-def deconv(case, inputs, *, int8=False, **options):
-    y = _output(case, cases.deconv_y_shape(case))
+def conv(case, inputs, *, int8=False, **options):
+    name, options = "conv" if case.op == "conv" else "conv_transpose", options | cases.geometry(case)
+    if "dy" in inputs:
+        gradients = [_output(case, case["x"]), *(np.empty_like(inputs[name]) for name in ("weight", "bias"))]
+        return _operator(f"{name}_backward", [inputs[name] for name in ("dy", "x", "weight")], gradients, **options)
     if int8:
-        inputs, options = _quantized(case, **inputs)
-    return _operator("conv_transpose", inputs.values(), [y], constants=[1], **cases.deconv_geometry(case), **options)
+        inputs, scales = _quantized(case, **inputs)
+        options |= scales
+    if "fused" in case.spec:
+        options |= {"activation": "leaky_relu", "alpha": LEAKY_SLOPE}
+        options |= {"input_activation": "leaky_relu", "input_alpha": LEAKY_SLOPE}
+    return _operator(name, inputs.values(), [_output(case, cases.y_shape(case))], constants=[1], **options)
+
+
+deconv = conv
 
 
 def lstm(case, inputs, **options):
@@ -128,6 +155,11 @@ def pool(case, inputs):
 
 def pool_backward(case, inputs):
     return _operator("max_pool_backward", inputs.values(), [_output(case, case["full"])], input_size=case["full"])
+
+
+def avg_unpool(case, inputs):
+    window = {"kernel": case["kernel"], "stride": case["stride"], "output_size": case["full"]}
+    return _operator("avg_unpool", inputs.values(), [_output(case, case["full"])], **window)
 
 
 def convert(case, inputs):

@@ -4,9 +4,9 @@ tensors in memory's order; or None if ONNX has no such operator."""
 import math
 
 import numpy as np
-from onnx import helper, numpy_helper
+from onnx import ModelProto, helper, numpy_helper
 
-from bench import cases, data
+from bench import cases, data, models
 from bench.hosts import declined
 
 
@@ -36,19 +36,19 @@ def _model(case, nodes, feeds, constants, outputs):
     return model.SerializeToString(), feeds, outputs
 
 
-def deconv(case, inputs):
+def conv(case, inputs):
     node = helper.make_node(
-        "ConvTranspose",
+        "Conv" if case.op == "conv" else "ConvTranspose",
         ["x", "weight", "bias"],
         ["y"],
         kernel_shape=case["kernel"],
         strides=case["stride"],
         pads=case["padding"] * 2,
-        output_padding=case["output_padding"],
+        output_padding=case.spec.get("output_padding"),
         dilations=case["dilation"],
         group=case["groups"],
     )
-    y = data.empty(cases.deconv_y_shape(case), np.float32, case.layout)
+    y = data.empty(cases.y_shape(case), np.float32, case.layout)
     return _model(case, [node], {"x": inputs["x"]}, {name: inputs[name] for name in ("weight", "bias")}, {"y": y})
 
 
@@ -97,6 +97,16 @@ def unpool(case, inputs):
     node = helper.make_node("MaxUnpool", arguments, ["y"], kernel_shape=case["kernel"], strides=case["stride"])
     y = data.empty(case["full"], np.float32, case.layout)
     return _model(case, [node], inputs, {"shape": np.array(case["full"])}, {"y": y})
+
+
+def whole_model(case):
+    """The model's file, and the feeds of each run that one call makes. The last output is the one to check."""
+    name = case.spec.get("model", case.name)
+    path, feeds = models.in_onnx(name, dynamic="sizes" in case.spec)
+    if name == "kokoro":  # Protocol buffers merge by concatenation.
+        source, output = path, ModelProto(graph={"output": [{"name": models.KOKORO_CHECKED}]}).SerializeToString()
+        path = models.cached("kokoro.checked.onnx", lambda path: path.write_bytes(source.read_bytes() + output))
+    return path, models.sentences(name) if case.spec.get("sentences") else [feeds]
 
 
 def contender(build, prepare):

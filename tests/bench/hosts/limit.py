@@ -27,5 +27,5 @@ def convert(case, inputs):
     yield lambda: library.limit_fill(*arguments)
 
 
-lstm = deconv
+conv = lstm = deconv
 pool = pool_backward = unpool_backward = unpool

@@ -1,17 +1,16 @@
 """oneDNN called directly, with its primitives built, weights packed and outputs allocated beforehand."""
 
 import ctypes as c
-import os
 
 import numpy as np
 
 from bench import cases, data
-from bench.hosts import BUILD
+from bench.hosts import BUILD, HELD_TO_AVX2
 from bench.hosts.dlpack import array_of, borrow
 
 library = c.CDLL(BUILD / "lib/libbench_native.so")
 library.chain_create.restype = c.POINTER(c.c_char)
-library.chain_add_deconv.restype = c.c_bool
+library.chain_add_conv.restype = c.c_bool
 
 CHANNELS_LAST, CHANNELS_FIRST, BLOCKED_16, BLOCKED_8 = range(4)
 
@@ -24,23 +23,24 @@ def _call(chain, *outputs):
     return call
 
 
-def deconv(case, inputs):
+def conv(case, inputs):
     """Tries each layout that oneDNN has kernels for, with the reorders from and to the caller's."""
-    y, weight, groups = (
-        data.empty(cases.deconv_y_shape(case), np.float32, case.layout),
-        inputs["weight"],
-        case["groups"],
-    )
-    weight = weight.reshape(groups, -1, *weight.shape[1:]).swapaxes(1, 2) if groups > 1 else weight.swapaxes(0, 1)
-    pad_end = np.subtract(case["padding"], case["output_padding"])
+    y, transposed = data.empty(cases.y_shape(case), np.float32, case.layout), case.op == "deconv"
+    weight = inputs["weight"].reshape(case["groups"], -1, *inputs["weight"].shape[1:])
+    weight = weight.swapaxes(1, 2) if transposed else weight
+    weight = weight if case["groups"] > 1 else weight[0]
+    pad_end = np.subtract(case["padding"], case.spec.get("output_padding", 0))
     rows = (case["stride"], np.subtract(case["dilation"], 1), case["padding"], pad_end)
     geometry = array_of(c.c_int64 * 12, [tuple(row) for row in rows])
     tensors = [borrow(array) for array in (inputs["x"], weight, inputs["bias"], y)]
-    layouts = [CHANNELS_LAST, BLOCKED_8 if os.getenv("ONEDNN_MAX_CPU_ISA") == "AVX2" else BLOCKED_16]
+    layouts = [CHANNELS_LAST, BLOCKED_8 if HELD_TO_AVX2 else BLOCKED_16]
     for layout in layouts + [CHANNELS_FIRST] * (case.layout == "cf"):
         chain = library.chain_create()
-        if library.chain_add_deconv(chain, *tensors, geometry, layout):
+        if library.chain_add_conv(chain, *tensors, geometry, layout, transposed):
             yield _call(chain, y)
+
+
+deconv = conv
 
 
 def lstm(case, inputs):
@@ -65,6 +65,8 @@ def lstm(case, inputs):
 
 
 def convert(case, inputs):
+    if inputs["x"].itemsize == 8:
+        return
     chain = library.chain_create()
     library.chain_add_reorder(chain, borrow(inputs["x"]), borrow(inputs["y"]))
     yield _call(chain, inputs["y"])

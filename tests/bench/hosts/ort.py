@@ -1,21 +1,19 @@
 """ONNX Runtime, stock or with Tenon's provider."""
 
-import json
-import statistics
-import tempfile
-from pathlib import Path
+import itertools
+import random
 
-import numpy as np
-import onnx
-import onnxruntime
-from huggingface_hub import hf_hub_download
+from bench import models
+from bench.hosts import THREADS, declined, graphs, hide_avx512
+from bench.worker import memory_mb
 
-from bench.hosts import THREADS, graphs
+hide_avx512()
+import onnxruntime  # noqa: E402
 
 
-def _session(model, use_tenon, options=None):
-    options = options or onnxruntime.SessionOptions()
-    options.intra_op_num_threads = THREADS
+def _session(model, use_tenon):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = THREADS, 3
     providers = ["CPUExecutionProvider"]
     if use_tenon:
         import tenon.onnxruntime
@@ -41,41 +39,37 @@ def _prepare(model, feeds, outputs, *, kernel=False, use_tenon=False):
     return call
 
 
-deconv, lstm, pool, unpool = (
-    graphs.contender(build, _prepare) for build in (graphs.deconv, graphs.lstm, graphs.pool, graphs.unpool)
+conv, lstm, pool, unpool = (
+    graphs.contender(build, _prepare) for build in (graphs.conv, graphs.lstm, graphs.pool, graphs.unpool)
 )
+deconv = conv
 
 
-def _deconv_ms(voice, feeds, use_tenon):
-    """The time in ConvTranspose nodes, by ONNX Runtime's profiler, over runs after the first."""
-    with tempfile.TemporaryDirectory() as folder:
-        options, runs = onnxruntime.SessionOptions(), 8
-        options.enable_profiling, options.profile_file_prefix = True, f"{folder}/profile"
-        session = _session(voice, use_tenon, options)
-        for _ in range(runs):
-            session.run(None, feeds)
-        events = json.loads(Path(session.end_profiling()).read_text())
-    nodes = {}
-    for event in events:
-        if event["name"].endswith("kernel_time") and event["args"]["op_name"] == "ConvTranspose":
-            nodes.setdefault(event["name"], []).append(event["dur"] / 1e3)
-    return sum(statistics.median(times[1:]) for times in nodes.values())
+def _growth_mb(session, name, count):
+    """Over that many image sizes, after the first tenth of them. None is larger than the one that was timed."""
+    batch, channels, *sides = models.MODELS[name].shape
+    sizes = random.Random(0).sample(list(itertools.product(*(range(4, side + 1, 2) for side in sides))), count)
+    marks = []
+    for size in sizes:
+        session.run(None, {"x": models.example(name, (batch, channels, *size))})
+        marks.append(memory_mb("RssAnon"))
+    return {"growth_mb": marks[-1] - marks[count // 10]}
 
 
 def model(case, inputs, *, use_tenon=False):
-    """A pretrained voice, speaking random phonemes. `checked` names a tensor to compare in place of the waveform."""
-    voice, rng = Path(hf_hub_download(case["repository"], case["file"])).read_bytes(), np.random.default_rng(0)
-    if checked := case.spec.get("checked"):  # Protocol buffers merge by concatenation.
-        voice += onnx.ModelProto(graph={"output": [{"name": checked}]}).SerializeToString()
-    ids = rng.integers(14, 60, (1, case["phonemes"]))
-    if case.name == "piper":
-        feeds = {"input": ids, "input_lengths": np.array([ids.size]), "scales": np.float32([0, 1, 0])}
-    else:
-        feeds = {"input_ids": ids, "style": rng.normal(0, 0.1, (1, 256)).astype("f4"), "speed": np.float32([1])}
-    session = _session(voice, use_tenon)
+    path, runs = graphs.whole_model(case)
 
-    def call():
-        return session.run(None, feeds)[-1:]
+    def set_up():
+        session = _session(path, use_tenon)
 
-    call.facts = lambda: {"deconv_ms": _deconv_ms(voice, feeds, use_tenon)}
-    yield call
+        def facts():
+            growth = _growth_mb(session, case.name, case["sizes"]) if "sizes" in case.spec else {}
+            return declined(use_tenon) | {"weights_mb": path.stat().st_size / 2**20} | growth
+
+        def call():
+            return [session.run(None, feeds)[-1] for feeds in runs]
+
+        call.facts = facts
+        yield call
+
+    return set_up()

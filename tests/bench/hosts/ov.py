@@ -2,8 +2,9 @@
 
 import sys
 
-from bench.hosts import THREADS, graphs
+from bench.hosts import THREADS, graphs, hide_avx512
 
+hide_avx512()
 sys.modules["openvino.tools.ovc"] = None  # The model converter reports its import over the network.
 import openvino  # noqa: E402
 
@@ -24,8 +25,16 @@ def _prepare(model, feeds, outputs):
     return call
 
 
-deconv, lstm, pool = (graphs.contender(build, _prepare) for build in (graphs.deconv, graphs.lstm, graphs.pool))
+conv, lstm = (graphs.contender(build, _prepare) for build in (graphs.conv, graphs.lstm))
+deconv = conv
 
 
-def unpool(case, inputs):
-    yield from ()  # OpenVINO has none.
+def model(case, inputs):
+    path, runs = graphs.whole_model(case)
+
+    def set_up():
+        network = CORE.read_model(path)
+        request = CORE.compile_model(network, "CPU", SETTINGS).create_infer_request()
+        yield lambda: [request.infer(feeds, share_inputs=True)[len(network.outputs) - 1] for feeds in runs]
+
+    return set_up()

@@ -10,6 +10,7 @@ import torch.fx.experimental.symbolic_shapes  # or each worker's first unpool wo
 import torch.nn.functional as F
 
 from bench import cases
+from bench.hosts import LEAKY_SLOPE
 
 warnings.filterwarnings("ignore", "LSTM with projections is not supported with oneDNN")
 
@@ -53,16 +54,25 @@ def _kernel(build):
         layout = memory_format(case)
         call = build(case, **{name: t.clone(memory_format=layout) if t.ndim > 1 else t for name, t in tensors.items()})
         if is_1d:
-            return lambda: [y.contiguous(memory_format=layout).squeeze(2) for y in call()]
-        return lambda: [y.contiguous(memory_format=layout) for y in call()]
+            return lambda: [y.contiguous(memory_format=layout).squeeze(2) if y.ndim > 1 else y for y in call()]
+        return lambda: [y.contiguous(memory_format=layout) if y.ndim > 1 else y for y in call()]
 
     return contender(in_layout)
 
 
 @_kernel
-def deconv(case, x, weight, bias):
-    function = functools.partial(getattr(F, f"conv_transpose{x.ndim - 2}d"), **cases.deconv_geometry(case))
+def conv(case, x, weight, bias, residual=None, dy=None):
+    name = f"conv{'_transpose' * (case.op == 'deconv')}{x.ndim - 2}d"
+    function = functools.partial(getattr(F, name), **cases.geometry(case))
+    if dy is not None:
+        leaves = [tensor.requires_grad_() for tensor in (x, weight, bias)]
+        return lambda: torch.autograd.grad(function(*leaves), leaves, dy)
+    if residual is not None:
+        return lambda: [F.leaky_relu(function(F.leaky_relu(x, LEAKY_SLOPE), weight, bias) + residual, LEAKY_SLOPE)]
     return lambda: [function(x, weight, bias)]
+
+
+deconv = conv
 
 
 @contender
@@ -97,6 +107,13 @@ def pool_backward(case, dy, indices):
     function = getattr(torch.ops.aten, f"max_pool{dy.ndim - 2}d_with_indices_backward").default
     x = torch.empty(case["full"], dtype=dy.dtype, memory_format=memory_format(case))
     return lambda: [function(dy, x, case["kernel"], case["stride"], [0], [1], False, indices)]
+
+
+@_kernel
+def avg_unpool(case, x):
+    function = getattr(torch.ops.aten, f"avg_pool{x.ndim - 2}d_backward").default
+    full = torch.empty(case["full"], dtype=x.dtype, memory_format=memory_format(case))
+    return lambda: [function(x, full, case["kernel"], case["stride"], [0], False, True, None)]
 
 
 @contender

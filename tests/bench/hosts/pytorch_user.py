@@ -3,36 +3,40 @@
 import functools
 import math
 import random
-import time
 
 import torch
 from torch import nn
 
 import tenon.torch
-from bench import cases, data, models
+from bench import cases, data
 from bench.hosts import declined, pytorch
 from bench.hosts.pytorch import from_numpy, to_numpy
 from bench.worker import memory_mb, seconds_of
 
-__all__ = ["deconv", "lstm", "model", "to_numpy", "unpool"]
-TENON_MODULES = (nn.modules.conv._ConvTransposeNd, nn.LSTM, nn.MaxUnpool2d, nn.MaxPool2d)
+__all__ = ["conv", "deconv", "lstm", "to_numpy", "unpool"]
+
+
+def attach(use, module):
+    """Stock gets the allocator's state that `enable()` leaves, so that a ratio is the kernels' own."""
+    tenon.torch.enable()
+    if use not in ("enable", "freeze"):
+        tenon.torch.disable()
+    if use == "freeze":
+        tenon.torch.freeze(module)
 
 
 def _user(build):
     """`build` returns a module, its arguments, and the same call by Tenon's own function."""
 
     @pytorch.contender
-    def set_up(case, use, train=False, facts=None, **tensors):
+    def set_up(case, use, train=False, lengths=False, **tensors):
         module, arguments, function = build(case, **tensors)
         torch.set_grad_enabled(train)
         module.train(train)
-        if use in ("enable", "freeze"):
-            tenon.torch.enable()
-        if use == "freeze":
-            tenon.torch.freeze(module)
+        attach(use, module)
         forward = function if use == "functions" else functools.partial(module, *arguments)
         call = _training_step(forward, arguments[0], module) if train else lambda: _flatten(forward())
-        call.facts = lambda: declined(use != "stock") | (FACTS[facts](module, *arguments) if facts else {})
+        call.facts = lambda: declined(use != "stock") | (_new_lengths(module, *arguments) if lengths else {})
         return call
 
     return set_up
@@ -77,29 +81,17 @@ def _new_lengths(module, x):
     return {"new_ms": new_ms, "repeated_ms": repeated_ms, "growth_mb": after - before}
 
 
-def _share(module, x):
-    """The part of the time spent in the layers that Tenon can run."""
-    marks = []
-    for layer in module.modules():
-        if isinstance(layer, TENON_MODULES):
-            layer.register_forward_pre_hook(lambda *_: marks.append(-time.perf_counter()))
-            layer.register_forward_hook(lambda *_: marks.append(time.perf_counter()))
-    total = 0
-    while total < 0.3:
-        total += seconds_of(lambda: module(x))
-    return {"share": math.fsum(marks) / total}
-
-
-FACTS = {"lengths": _new_lengths, "share": _share}
-
-
 @_user
-def deconv(case, x, weight, bias):
-    kind, geometry = getattr(nn, f"ConvTranspose{x.ndim - 2}d"), cases.deconv_geometry(case)
+def conv(case, x, weight, bias):
+    transposed, geometry = case.op == "deconv", cases.geometry(case)
+    kind = getattr(nn, f"Conv{'Transpose' * transposed}{x.ndim - 2}d")
     module = kind(x.shape[1], case["out_channels"], case["kernel"], **geometry, device="meta")
     weight = weight.contiguous(memory_format=pytorch.memory_format(case))
     module.load_state_dict({"weight": weight, "bias": bias}, assign=True)
-    return module, [x], lambda: tenon.conv_transpose(x, weight, bias, **geometry)
+    return module, [x], lambda: (tenon.conv_transpose if transposed else tenon.conv)(x, weight, bias, **geometry)
+
+
+deconv = conv
 
 
 @_user
@@ -116,9 +108,3 @@ def lstm(case, x, h0, c0, cells):
 def unpool(case, x, indices):
     module = getattr(nn, f"MaxUnpool{x.ndim - 2}d")(case["kernel"], case["stride"])
     return module, [x, indices, case["full"][2:]], lambda: tenon.max_unpool(x, indices, case["full"][2:])
-
-
-@_user
-def model(case):
-    module, x = models.in_pytorch(case.name)
-    return module, [x], None

@@ -1,4 +1,4 @@
-"""JAX under jit, with the weights as arguments. Transposed convolutions are channels-last, as in Flax."""
+"""JAX under jit, with the weights as arguments. Convolutions are channels-last, as in Flax."""
 
 import functools
 
@@ -35,13 +35,35 @@ def deconv(case, inputs, *, use_tenon=False):
     weight = inputs["weight"]
     kernel = np.moveaxis(np.flip(weight, range(2, weight.ndim)), (0, 1), (-2, -1))
     if use_tenon:
-        options = {"channels_last": True, "lax_kernel": True} | cases.deconv_geometry(case)
+        options = {"channels_last": True, "lax_kernel": True} | cases.geometry(case)
         function = functools.partial(tenon.jax.conv_transpose, **options)
     else:
         function = functools.partial(_lax_deconv, case)
         kernel = np.concatenate(np.split(kernel, case["groups"], -2), -1)
     run = _jitted(function, data.physical(inputs["x"], "cl"), np.ascontiguousarray(kernel), inputs["bias"])
     yield lambda: [data.logical(np.asarray(run()), "cl")]
+
+
+def _lax_conv(case, x, kernel, bias):
+    taps, pads = "DHW"[-len(case["kernel"]) :], [(p, p) for p in case["padding"]]
+    names = (f"N{taps}C", f"{taps}IO", f"N{taps}C")
+    return (
+        lax.conv_general_dilated(x, kernel, case["stride"], pads, None, case["dilation"], names, case["groups"]) + bias
+    )
+
+
+def conv(case, inputs, *, use_tenon=False):
+    """The layer and all its gradients."""
+    function = functools.partial(_lax_conv, case)
+    if use_tenon:
+        function = functools.partial(tenon.jax.conv, channels_last=True, lax_kernel=True, **cases.geometry(case))
+
+    def step(dy, *leaves):
+        y, backward = jax.vjp(function, *leaves)
+        return y, *backward(dy)
+
+    kernel = np.ascontiguousarray(np.moveaxis(inputs["weight"], (0, 1), (-1, -2)))
+    yield _jitted(step, data.physical(inputs["dy"], "cl"), data.physical(inputs["x"], "cl"), kernel, inputs["bias"])
 
 
 def _scan_cell(x, cell, h, c, reverse):

@@ -40,7 +40,9 @@ static void must(dnnl_status_t status, const char *call) {
 /* With dnnl_format_tag_undef, the tensor's own strides. */
 static dnnl_memory_desc_t describe(const DLTensor *tensor, dnnl_format_tag_t tag) {
     if (!tensor) return NULL;
-    const dnnl_data_type_t type = tensor->dtype.code == kDLBfloat ? dnnl_bf16 : dnnl_f32;
+    const dnnl_data_type_t type = tensor->dtype.code == kDLBfloat ? dnnl_bf16
+                                  : tensor->dtype.bits == 16      ? dnnl_f16
+                                                                  : dnnl_f32;
     dnnl_memory_desc_t desc;
     if (tag) MUST(dnnl_memory_desc_create_with_tag(&desc, tensor->ndim, tensor->shape, type, tag));
     else MUST(dnnl_memory_desc_create_with_strides(&desc, tensor->ndim, tensor->shape, type, tensor->strides));
@@ -122,7 +124,7 @@ void chain_add_reorder(struct chain *chain, const DLTensor *x, const DLTensor *y
     append(&chain->first, new_reorder(memory(as_given(x), x->data), memory(as_given(y), y->data)));
 }
 
-/* The data layouts that a deconvolution may work in, by rank. */
+/* The data layouts that a convolution may work in, by rank. */
 static const dnnl_format_tag_t layouts[][3] = {
     {dnnl_nwc, dnnl_nhwc, dnnl_ndhwc},
     {dnnl_ncw, dnnl_nchw, dnnl_ncdhw},
@@ -132,14 +134,15 @@ static const dnnl_format_tag_t layouts[][3] = {
 
 /* `geometry` holds the strides, zero-based dilations, left and right paddings. Returns false if oneDNN has only its
  * scalar reference code for that row of `layouts`. */
-bool chain_add_deconv(struct chain *chain, const DLTensor *x, const DLTensor *weight, const DLTensor *bias,
-                      const DLTensor *y, const dnnl_dims_t geometry[4], int layout) {
+bool chain_add_conv(struct chain *chain, const DLTensor *x, const DLTensor *weight, const DLTensor *bias,
+                    const DLTensor *y, const dnnl_dims_t geometry[4], int layout, bool transposed) {
     const dnnl_format_tag_t tag = layouts[layout][x->ndim - 3];
     dnnl_primitive_desc_t desc;
-    if (dnnl_deconvolution_forward_primitive_desc_create(
-            &desc, engine, dnnl_forward_inference, dnnl_deconvolution_direct, describe(x, tag),
-            describe(weight, dnnl_format_tag_any), as_given(bias), describe(y, tag), geometry[0], geometry[1],
-            geometry[2], geometry[3], NULL) != dnnl_success)
+    if ((transposed ? dnnl_deconvolution_forward_primitive_desc_create
+                    : dnnl_convolution_forward_primitive_desc_create)(
+            &desc, engine, dnnl_forward_inference, transposed ? dnnl_deconvolution_direct : dnnl_convolution_direct,
+            describe(x, tag), describe(weight, dnnl_format_tag_any), as_given(bias), describe(y, tag), geometry[0],
+            geometry[1], geometry[2], geometry[3], NULL) != dnnl_success)
         return false;
     const char *name;
     MUST(dnnl_primitive_desc_query(desc, dnnl_query_impl_info_str, 0, (void *)&name));
