@@ -22,3 +22,11 @@ foreach(module IN LISTS modules)
     file(MAKE_DIRECTORY ${TENON_PYTHON_STAGE}/${folder})
     file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/tenon/${module} ${TENON_PYTHON_STAGE}/${module} SYMBOLIC)
 endforeach()
+file(CREATE_LINK ${CMAKE_RUNTIME_OUTPUT_DIRECTORY} ${TENON_PYTHON_STAGE}/bin SYMBOLIC)
+
+# PyTorch finds torch.compile's backends in the metadata of installed packages, so the staged one has some too.
+set(metadata ${PROJECT_BINARY_DIR}/python/tenon_backend.dist-info)
+file(STRINGS ${PROJECT_SOURCE_DIR}/pyproject.toml backend REGEX "^tenon = .*:backend.$")
+string(REPLACE "\"" "" backend "${backend}")
+file(WRITE ${metadata}/entry_points.txt "[torch_dynamo_backends]\n${backend}\n")
+file(WRITE ${metadata}/METADATA "Metadata-Version: 2.1\nName: tenon-backend\nVersion: ${PROJECT_VERSION}\n")

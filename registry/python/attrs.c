@@ -1,6 +1,13 @@
 /* Attributes from Python: a string, a number or a sequence of numbers, from any library. */
 #include "registry/python/core.h"
 
+bool is_refusal(void) {
+    /* Not their subclasses, which programs define for their own ends. */
+    const PyObject *type = PyErr_Occurred();
+    return type == PyExc_TypeError || type == PyExc_ValueError || type == PyExc_OverflowError ||
+           type == PyExc_AttributeError || type == PyExc_BufferError || type == PyExc_RuntimeError;
+}
+
 /* Reads all the numbers as integers if they all are, and as floats otherwise. */
 static bool read_numbers(TenonAttr *attr, union numbers *numbers, PyObject *const *items) {
     attr->values = numbers;
@@ -30,6 +37,7 @@ static bool read_value(TenonAttr *attr, union numbers *numbers, PyObject *value)
     }
     PyObject *tuple = PyLong_Check(value) || PyFloat_Check(value) ? NULL : PySequence_Tuple(value);
     if (!tuple) { /* A scalar, which may be an array of no dimensions. */
+        if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_TypeError)) return false;
         PyErr_Clear();
         attr->count = 1;
         return read_numbers(attr, numbers, &value);
@@ -53,6 +61,7 @@ bool attrs_read(struct attrs *attrs, const char *op, PyObject *dict) {
         attr->name = PyUnicode_AsUTF8AndSize(name, NULL);
         if (!attr->name) return false;
         if (read_value(attr, &attrs->numbers[attrs->count++], value)) continue;
+        if (PyErr_Occurred() && !is_refusal()) return false;
         PyErr_Clear();
         PyErr_Format(PyExc_ValueError, "%s: %s is %.80R; it must be a string, or up to %d numbers that fit 64 bits", op,
                      attr->name, value, TENON_MAX_RANK);

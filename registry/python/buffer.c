@@ -43,14 +43,16 @@ static void free_unless_consumed(PyObject *capsule) {
 
 struct offer {
     PyObject base;
-    struct buffer *buffer; /* NULL once exported */
+    struct buffer *buffer; /* NULL once exported through DLPack */
+    bool viewed;           /* through the buffer protocol, whose views keep the offer alive */
+    Py_ssize_t sizes[2 * TENON_MAX_RANK];
 };
 
 static PyObject *offer_dlpack(PyObject *self, PyObject *args, PyObject *keywords) {
     (void)args;
     struct offer *offer = (struct offer *)self;
     struct buffer *buffer = offer->buffer;
-    if (!buffer) return PyErr_Format(PyExc_BufferError, "this output has been handed over already");
+    if (!buffer || offer->viewed) return PyErr_Format(PyExc_BufferError, "this output has been handed over already");
     const DLTensor tensor = buffer->tensor.dl;
     buffer->versioned = (DLManagedTensorVersioned){{DLPACK_MAJOR_VERSION, 0}, buffer, free_versioned, 0, tensor};
     buffer->unversioned = (DLManagedTensor){tensor, buffer, free_unversioned};
@@ -60,6 +62,22 @@ static PyObject *offer_dlpack(PyObject *self, PyObject *args, PyObject *keywords
                             : PyCapsule_New(&buffer->unversioned, "dltensor", free_unless_consumed);
     if (capsule && PyCapsule_SetContext(capsule, buffer) == 0) offer->buffer = NULL;
     return capsule;
+}
+
+static int offer_view(PyObject *self, Py_buffer *view, int flags) {
+    struct offer *offer = (struct offer *)self;
+    view->obj = NULL;
+    if (!offer->buffer || (flags & PyBUF_RECORDS_RO) != PyBUF_RECORDS_RO) {
+        PyErr_SetString(PyExc_BufferError, "this output is strided, and can be handed over only once");
+        return -1;
+    }
+    if (!pep3118_export(&offer->buffer->tensor.dl, offer->sizes, view)) {
+        PyErr_SetString(PyExc_ValueError, "NumPy lacks the result's dtype; pass an x of PyTorch or JAX, or an out");
+        return -1;
+    }
+    offer->viewed = true;
+    view->obj = Py_NewRef(self);
+    return 0;
 }
 
 static PyObject *offer_device(PyObject *self, PyObject *unused) {
@@ -82,7 +100,8 @@ bool buffer_create_type(void) {
         {"__dlpack_device__", offer_device, METH_NOARGS, NULL},
         {0},
     };
-    static PyType_Slot slots[] = {{Py_tp_methods, methods}, {Py_tp_dealloc, offer_destroy}, {0}};
+    static PyType_Slot slots[] = {
+        {Py_tp_methods, methods}, {Py_tp_dealloc, offer_destroy}, {Py_bf_getbuffer, offer_view}, {0}};
     static PyType_Spec spec = {"tenon._core.Offer", sizeof(struct offer), 0, Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
     offer_type = (PyTypeObject *)PyType_FromSpec(&spec);
     return offer_type;
@@ -90,7 +109,7 @@ bool buffer_create_type(void) {
 
 PyObject *buffer_to_python(void *array) {
     struct offer *offer = PyObject_New(struct offer, offer_type);
-    if (offer) offer->buffer = array;
+    if (offer) *offer = (struct offer){.base = offer->base, .buffer = array};
     else free(array);
     return (PyObject *)offer;
 }

@@ -72,10 +72,19 @@ TenonStatus invoke(struct invocation *invocation);
 extern const struct library buffer_library;
 bool buffer_create_type(void);
 
-/* Takes over an array of buffer_library, and returns an object that speaks DLPack. */
+/* Takes over an array of buffer_library, and returns an object that speaks DLPack and the buffer protocol. */
 PyObject *buffer_to_python(void *array);
 
 PyObject *buffer_vector(PyObject *module, PyObject *args);
+
+/* ---- Python's buffer protocol (pep3118.c). Each returns false, with no exception, if the other side cannot say it.
+ * ---- */
+
+/* The view must have a format and strides. */
+bool pep3118_describe(const Py_buffer *view, struct tensor *tensor);
+
+/* Fills in all of a writable view but its owner. Its shape and strides lie in `sizes`. */
+bool pep3118_export(const DLTensor *tensor, Py_ssize_t sizes[2 * TENON_MAX_RANK], Py_buffer *view);
 
 /* ---- Calls from Python (attrs.c, infer.c, run.c) ---- */
 
@@ -89,6 +98,10 @@ struct attrs {
         double floats[TENON_MAX_RANK];
     } numbers[MAX_ATTRS];
 };
+
+/* Whether the pending exception is of a kind by which an object refuses to be converted. Any other, such as that of a
+ * signal handler, must reach the caller as it is. */
+bool is_refusal(void);
 
 /* Names and strings stay borrowed from the dict. */
 bool attrs_read(struct attrs *attrs, const char *op, PyObject *dict);

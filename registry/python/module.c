@@ -41,6 +41,21 @@ static PyObject *cache_bytes(PyObject *module, PyObject *unused) {
     return PyLong_FromSize_t(tenon_cache_bytes(registry));
 }
 
+static PyObject *set_num_threads(PyObject *module, PyObject *count) {
+    (void)module;
+    const long long threads = PyLong_AsLongLong(count);
+    if (PyErr_Occurred()) return NULL;
+    if (threads < 0)
+        return PyErr_Format(PyExc_ValueError, "count is %lld; it must be positive, or 0 for the default", threads);
+    tenon_set_num_threads(threads);
+    Py_RETURN_NONE;
+}
+
+static PyObject *get_num_threads(PyObject *module, PyObject *unused) {
+    (void)module, (void)unused;
+    return PyLong_FromLongLong(tenon_get_num_threads());
+}
+
 static PyObject *note_declined(PyObject *module, PyObject *args) {
     (void)module;
     const char *name, *reason;
@@ -50,6 +65,7 @@ static PyObject *note_declined(PyObject *module, PyObject *args) {
 }
 
 static PyMethodDef methods[] = {
+    {"set_num_threads", set_num_threads, METH_O, NULL}, {"get_num_threads", get_num_threads, METH_NOARGS, NULL},
     {"run", run_from_python, METH_VARARGS, NULL},       {"infer", infer_from_python, METH_VARARGS, NULL},
     {"vector", buffer_vector, METH_VARARGS, NULL},      {"stat_rows", stat_rows, METH_NOARGS, NULL},
     {"reset_stats", reset_stats, METH_NOARGS, NULL},    {"note_declined", note_declined, METH_VARARGS, NULL},
@@ -79,5 +95,6 @@ PyMODINIT_FUNC PyInit__core(void) {
     if (!registry || open_plugins(&context) != TENON_OK) return PyErr_Format(PyExc_ImportError, "%s", message);
     PyObject *module = buffer_create_type() ? PyModule_Create(&definition) : NULL;
     if (module && PyModule_AddIntConstant(module, "registry", (long)(intptr_t)registry) < 0) Py_CLEAR(module);
+    if (module && PyModule_AddStringConstant(module, "__version__", TENON_VERSION) < 0) Py_CLEAR(module);
     return module;
 }

@@ -7,6 +7,7 @@ enum { MAX_ARGS = 4096 };
 /* What keeps a borrowed array's memory and metadata alive. */
 struct loan {
     PyObject *capsule;
+    Py_buffer view;
     AtenTensorHandle handle;
     struct tensor tensor;
 };
@@ -22,24 +23,36 @@ struct job {
 
 /* ---- Borrowing ---- */
 
-static PyObject *export_capsule(PyObject *array) {
+/* Returns false with no exception if the array has no buffer that DLPack can describe. */
+static bool borrow_buffer(struct loan *loan, TenonArg *arg, PyObject *array) {
+    if (PyObject_GetBuffer(array, &loan->view, PyBUF_RECORDS_RO) < 0) {
+        if (is_refusal()) PyErr_Clear();
+        return false;
+    }
+    if (!pep3118_describe(&loan->view, &loan->tensor)) return false;
+    arg->tensor = &loan->tensor.dl;
+    if (loan->view.readonly) arg->flags |= TENON_ARG_READ_ONLY;
+    return true;
+}
+
+static PyObject *export_versioned(PyObject *array) {
     static PyObject *name, *no_args, *keywords;
     if (!name) name = PyUnicode_InternFromString("__dlpack__");
     if (!no_args) no_args = PyTuple_New(0);
     if (!keywords) keywords = Py_BuildValue("{s(ii)}", "max_version", DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION);
     PyObject *method = name && no_args && keywords ? PyObject_GetAttr(array, name) : NULL;
-    if (!method) return NULL;
-    PyObject *capsule = PyObject_Call(method, no_args, keywords);
-    if (!capsule && PyErr_ExceptionMatches(PyExc_TypeError)) { /* The protocol's way to say "no versions". */
-        PyErr_Clear();
-        capsule = PyObject_CallNoArgs(method);
-    }
-    Py_DECREF(method);
+    PyObject *capsule = method ? PyObject_Call(method, no_args, keywords) : NULL;
+    Py_XDECREF(method);
     return capsule;
 }
 
 static bool borrow_capsule(struct loan *loan, TenonArg *arg, PyObject *array) {
-    loan->capsule = export_capsule(array);
+    loan->capsule = export_versioned(array);
+    if (!loan->capsule && PyErr_ExceptionMatches(PyExc_TypeError)) { /* The protocol's way to say "no versions". */
+        PyErr_Clear();
+        if (borrow_buffer(loan, arg, array)) return true;
+        if (!PyErr_Occurred()) loan->capsule = PyObject_CallMethod(array, "__dlpack__", NULL);
+    }
     if (!loan->capsule) return false;
     if (PyCapsule_IsValid(loan->capsule, "dltensor")) {
         arg->tensor = PyCapsule_GetPointer(loan->capsule, "dltensor");
@@ -88,7 +101,7 @@ static const char *arg_name(const TenonArgSpec *specs, size_t count, size_t inde
 /* Turns the reason why an array could not be borrowed into a ValueError that names the argument. */
 static bool refuse(const char *name, bool output, size_t index) {
     const TenonOperator *op = tenon_registry_find(registry, name, kDLCPU);
-    if (!op || !PyErr_ExceptionMatches(PyExc_Exception) || PyErr_ExceptionMatches(PyExc_MemoryError)) return false;
+    if (!op || !is_refusal()) return false;
     PyObject *type, *reason, *traceback;
     PyErr_Fetch(&type, &reason, &traceback);
     PyErr_NormalizeException(&type, &reason, &traceback);
@@ -189,6 +202,7 @@ static void finish(struct job *job) {
     const struct invocation *invocation = &job->invocation;
     for (size_t i = 0; i < invocation->call.input_count + invocation->call.output_count; i++) {
         Py_XDECREF(job->loans[i].capsule);
+        if (job->loans[i].view.obj) PyBuffer_Release(&job->loans[i].view);
         if (job->loans[i].handle) torch_library.release(job->loans[i].handle);
     }
     for (size_t i = 0; i < invocation->call.output_count; i++)

@@ -85,6 +85,11 @@ def test_libraries_may_be_mixed():
     assert_close(y, Y)
 
 
+def test_numpy_cannot_adopt_bfloat16():
+    with pytest.raises(ValueError, match="NumPy lacks the result's dtype"):
+        tenon.convert(X, dtype="bfloat16")
+
+
 def test_attributes_in_any_spelling():
     spelled = {"stride": np.array([2, 3]), "padding": [np.int32(1)], "output_padding": torch.Size([1, 0])}
     assert_close(tenon.conv_transpose(X, W, B, **spelled, dilation=torch.tensor([1, 2]), groups=np.array(2)), Y)

@@ -235,7 +235,7 @@ def test_vmap_of_conv_transpose(in_axes, calls):
     shapes = [(2, 6, 5), (6, 4, 4), (4,)]
     args = noise(*(s if a is None else (*s[:a], 3, *s[a:]) for s, a in zip(shapes, in_axes, strict=True)))
     got, stats = calls_of(with_gradients, jax.vmap(upsample, in_axes), *args)
-    assert stats == {"conv_transpose": calls, "conv_transpose_backward": calls}
+    assert stats == {"conv_transpose": calls, "conv_transpose_backward": 2 * calls}
     assert_close(got, with_gradients(jax.vmap(stock_conv_transpose, in_axes), *args))
 
 
@@ -271,8 +271,43 @@ def test_errors_name_their_cause():
         tj.max_pool(x > 0, 2)
     with pytest.raises(jax.errors.JaxRuntimeError, match="77"):
         tj.max_unpool(x, jnp.full(x.shape, 77), 10).block_until_ready()
+    frames, cells, _ = lstm_arguments()
     with pytest.raises(NotImplementedError, match="first derivatives"):
-        jax.hessian(lambda x: jnp.sin(upsample(x, weight)).sum())(x[:, :5])
+        jax.hessian(lambda x: jnp.sin(tj.lstm(x, cells)[0]).sum())(frames)
+
+
+def every_operator(x, weight, bias, cells):
+    y, indices = tj.max_pool(upsample(x, weight, bias), 3, 2, 1, ceil_mode=True)
+    restored = tj.max_unpool(y, indices, (*y.shape[:2], 2 * x.shape[2]))
+    return restored, tj.lstm(jnp.concatenate([y, y[:, :1]], 1).swapaxes(1, 2), cells, batch_first=True)
+
+
+def every_argument(batch=2, length=5):
+    return *noise((batch, 6, length), (6, 4, 4), (4,)), lstm_arguments()[1]
+
+
+@pytest.mark.parametrize("mode", [jax.disable_jit, jax.debug_nans, jax.debug_infs])
+def test_debugging_modes(mode):
+    expected = with_gradients(every_operator, *every_argument())
+    with mode(True):
+        assert_close(with_gradients(every_operator, *every_argument()), expected)
+
+
+@pytest.mark.parametrize("layer", [upsample, jax.jit(upsample)])
+def test_debug_nans_names_the_call(layer):
+    x, weight = noise((2, 6, 5), (6, 4, 4))
+    x = x.at[0, 0, 0].set(jnp.nan)
+    with jax.debug_nans(True), pytest.raises(FloatingPointError, match="nan.*tenon"):
+        layer(x, weight)
+
+
+def test_an_export_with_symbolic_sizes_and_its_gradients():
+    x, *rest = every_argument()
+    shape = jax.export.symbolic_shape("batch, 6, length + 2")
+    exported = jax.export.export(jax.jit(every_operator))(jax.ShapeDtypeStruct(shape, x.dtype), *rest)
+    loaded = jax.export.deserialize(exported.serialize(vjp_order=1))
+    for args in (every_argument(), every_argument(3, 8)):
+        assert_close(with_gradients(loaded.call, *args), with_gradients(every_operator, *args))
 
 
 def check_sharding():
@@ -293,7 +328,7 @@ def check_sharding():
         for check_vma in (True, False):
             specs = {"in_specs": (jax.P("batch"), jax.P(), jax.P(), jax.P()), "out_specs": jax.P("batch")}
             got, stats = calls_of(loss(jax.shard_map(network, **specs, check_vma=check_vma)), *args)
-            assert stats["conv_transpose_backward"] == stats["lstm"] == 4
+            assert stats["conv_transpose"] == stats["lstm"] == 4
             assert_close(got, expected)
         assert_close(jax.jit(network)(*args), expected_outputs)
         assert_close(loss(network)(*args), expected)

@@ -2,8 +2,11 @@
  *   tenon_operator  the operator's name
  *   tenon_flags     TENON_RUN_*
  *   tenon_inputs, tenon_outputs
- *                   for each argument of the schema, -1 if it is absent; or else the rank of the next buffer and, for
- *                   each of the operator's dimensions, the buffer's axis that it is (~axis: reversed). */
+ *                   for each argument of the schema: the rank of the next buffer and, for each of the operator's
+ *                   dimensions, the buffer's axis that it is (~axis: reversed); or ABSENT; or STAND_IN, for zeros of
+ *                   the first output's shape and dtype.
+ * An attribute with no integers is that shape, which a program with symbolic sizes knows only now.
+ * Exported programs hold this form, so it may only grow. */
 #include "registry/hosts/jax/team.h"
 #include "registry/lib/huge_pages.h"
 
@@ -12,6 +15,7 @@
 #include <tenon/registry.h>
 
 enum { MAX_ATTRS = 32, NAME_BYTES = 48 };
+enum { ABSENT = -1, STAND_IN = -2 };
 
 struct attrs {
     TenonAttr list[MAX_ATTRS];
@@ -111,12 +115,14 @@ static bool allocate(struct arguments *arguments, TenonAttr views, int64_t buffe
     return arguments->list && arguments->tensors;
 }
 
-static bool read_arguments(struct arguments *arguments, TenonAttr views, const struct xla_buffers *buffers) {
+static bool read_arguments(struct arguments *arguments, TenonAttr views, const struct xla_buffers *buffers,
+                           DLTensor *stand_in) {
     const int64_t *view = views.values, *end = view + views.count;
     int64_t used = 0;
     for (; view < end; arguments->count++) {
         const int64_t rank = *view++;
-        if (rank < 0) continue;
+        if (rank == STAND_IN) arguments->list[arguments->count].tensor = stand_in;
+        if (rank <= ABSENT) continue;
         if (used == buffers->count || rank > TENON_MAX_RANK || rank > end - view) return false;
         const struct xla_buffer *buffer = buffers->items[used];
         if (buffer->rank != rank || !view_buffer(buffer, view, &arguments->tensors[used])) return false;
@@ -137,9 +143,17 @@ static TenonStatus run(const struct xla_frame *frame, TenonContext *context, str
     if (!allocate(inputs, input_views, frame->inputs.count) || !allocate(outputs, output_views, frame->outputs.count))
         return TENON_NO_MEMORY;
     char name[NAME_BYTES];
+    DLTensor stand_in;
     if (!copy_name(name, op.values, op.count) || flags.count != 1 ||
-        !read_arguments(inputs, input_views, &frame->inputs) || !read_arguments(outputs, output_views, &frame->outputs))
+        !read_arguments(inputs, input_views, &frame->inputs, &stand_in) ||
+        !read_arguments(outputs, output_views, &frame->outputs, NULL))
         return TENON_INVALID;
+    const DLTensor *first = &outputs->tensors[0].dl;
+    static const int64_t zeros[TENON_MAX_RANK];
+    stand_in = (DLTensor){(void *)zeros, first->device, first->ndim, first->dtype, first->shape, (int64_t *)zeros, 0};
+    for (TenonAttr *attr = attrs.list; attr < attrs.list + attrs.count; attr++)
+        if (attr->type == TENON_ATTR_INTS && attr->count == 0)
+            *attr = (TenonAttr){attr->name, TENON_ATTR_INTS, first->ndim, first->shape};
     for (int64_t i = 0; i < frame->outputs.count; i++) ask_for_huge_pages(&outputs->tensors[i].dl);
     if (!team_begin(frame, context)) return TENON_NO_MEMORY;
     const TenonCall call = {TENON_CALL_SIZE, inputs->list, inputs->count, outputs->list,

@@ -12,6 +12,7 @@ from tenon import _core
 Array = TypeVar("Array")
 Ints = int | Sequence[int]
 Layout = Literal["channels_first", "channels_last", "blocked8", "blocked16"]
+PaddingMode = Literal["zeros", "reflect", "replicate", "circular"]
 Scope = Literal["plane", "tensor"]
 
 FRESH = (None, None)
@@ -51,16 +52,19 @@ class LSTMWeights(NamedTuple):
 
 
 @cache
-def _importer(kind: type) -> Callable[[Any], Any] | None:
-    """Return the from_dlpack of the library that made an array type. PyTorch's results need none."""
+def _importer(kind: type) -> Callable[[Any], Any]:
+    """Return what adopts a result for the library that made an array type. PyTorch usually allocates its own."""
     for package in (base.__module__.partition(".")[0] for base in kind.__mro__):
         if package == "torch":
-            return None
+            torch = sys.modules[package]
+            return lambda result: result if isinstance(result, torch.Tensor) else torch.from_dlpack(result)
         library = sys.modules.get("jax.numpy" if package in ("jax", "jaxlib") else package)
         if package != "__main__" and hasattr(library, "from_dlpack"):
             break
     else:
         library = importlib.import_module("numpy")
+    if library is sys.modules.get("numpy"):  # Older releases would make the result of from_dlpack read-only.
+        return lambda offer: library.asarray(memoryview(offer))  # type: ignore[union-attr]
     return library.from_dlpack  # type: ignore[union-attr, no-any-return]
 
 
@@ -73,8 +77,8 @@ def _run(
     results = list(_core.run(name, inputs, outputs, attrs, False, add_to))
     for i, result in enumerate(results):
         if type(result) is tuple:
-            results[i] = Blocked(adopt(result[0]) if adopt else result[0], result[1])
-        elif adopt and type(outputs[i]) is tuple:
+            results[i] = Blocked(adopt(result[0]), result[1])
+        elif type(outputs[i]) is tuple:
             results[i] = adopt(result)
     return results
 
@@ -111,6 +115,59 @@ def _with_batch(x: Any, axis: int = 0) -> Any:
     return None if x is None else x[(slice(None),) * axis + (None,)]
 
 
+def _convolve(name: str, inputs: tuple[Any, ...], attrs: dict[str, Any], dtype: Any, out: Any, accumulate: bool) -> Any:
+    if accumulate and out is None:
+        raise ValueError(f"{name}: accumulate is set but out is None; there must be an array to add to")
+    x, weight, bias, residual = inputs[:4]
+    unbatched = getattr(x, "ndim", 0) + 1 == getattr(weight, "ndim", 0) > 2
+    x, residual, given = map(_with_batch, (x, residual, out)) if unbatched else (x, residual, out)
+    (y,) = _run(name, (x, weight, bias, residual, *inputs[4:]), (_output(x, given, dtype),), attrs, accumulate)
+    return out if out is not None else y[0] if unbatched else y
+
+
+def conv(
+    x: Array,
+    weight: Any,
+    bias: Any = None,
+    *,
+    stride: Ints = 1,
+    padding: Ints = 0,
+    dilation: Ints = 1,
+    groups: int = 1,
+    padding_end: Ints | None = None,
+    padding_mode: PaddingMode = "zeros",
+    residual: Any = None,
+    activation: str | None = None,
+    alpha: float | None = None,
+    input_activation: str | None = None,
+    input_alpha: float | None = None,
+    dtype: Any = None,
+    out: Any = None,
+    accumulate: bool = False,
+) -> Array:
+    """Convolution in 1D, 2D or 3D: `activation(conv(pad(input_activation(x)), weight) + bias + residual)`.
+
+    x is (N, C, spatial...) or (C, spatial...), and weight is (out channels, C / groups, taps...). `padding_end` pads
+    the end of each axis if that differs from the start; a negative padding crops. An activation is relu, leaky_relu
+    (of slope `alpha`), bounded_relu (at most `alpha`), sigmoid, tanh, gelu, elu or silu. The result has x's layout
+    and, unless `dtype` is given, its dtype. Or it is written to `out`, or with `accumulate` added to it.
+    """
+    attrs = {
+        "stride": stride,
+        "padding": padding,
+        "padding_end": padding_end,
+        "padding_mode": padding_mode,
+        "dilation": dilation,
+        "groups": groups,
+        "activation": activation,
+        "alpha": alpha,
+        "input_activation": input_activation,
+        "input_alpha": input_alpha,
+    }
+    y: Array = _convolve("conv", (x, weight, bias, residual), attrs, dtype, out, accumulate)
+    return y
+
+
 def conv_transpose(
     x: Array,
     weight: Any,
@@ -125,17 +182,17 @@ def conv_transpose(
     residual: Any = None,
     activation: str | None = None,
     alpha: float | None = None,
+    input_activation: str | None = None,
+    input_alpha: float | None = None,
     quantization: Quantization | None = None,
     dtype: Any = None,
     out: Any = None,
     accumulate: bool = False,
 ) -> Array:
-    """Transposed convolution in 1D, 2D or 3D: `activation(conv_transpose(x, weight) + bias + residual)`.
+    """Transposed convolution in 1D, 2D or 3D, with the fused steps and the result of `conv`.
 
-    x is (N, C, spatial...) or (C, spatial...), and weight is (C, out channels / groups, taps...). `padding_end`
-    crops the end of each axis if that differs from the start. `activation` is relu, leaky_relu (of slope `alpha`),
-    bounded_relu (at most `alpha`), sigmoid, tanh or gelu. The result has x's layout and, unless `dtype` is given,
-    its dtype (for int8 and uint8, float32). Or it is written to `out`, or with `accumulate` added to it.
+    weight is (C, out channels / groups, taps...). `padding` crops the start of each axis, and `padding_end` the end if
+    that differs. For an int8 or uint8 x the result is float32, unless `dtype` is given.
     """
     attrs: dict[str, Any] = {
         "stride": stride,
@@ -146,19 +203,16 @@ def conv_transpose(
         "groups": groups,
         "activation": activation,
         "alpha": alpha,
+        "input_activation": input_activation,
+        "input_alpha": input_alpha,
     }
-    if accumulate and out is None:
-        raise ValueError("conv_transpose: accumulate is set but out is None; there must be an array to add to")
-    unbatched = getattr(x, "ndim", 0) + 1 == getattr(weight, "ndim", 0) > 2
-    x, residual, given = map(_with_batch, (x, residual, out)) if unbatched else (x, residual, out)
     inputs: tuple[Any, ...] = (x, weight, bias, residual)
     if quantization is not None:
         attrs |= quantization._asdict()
         scale = _as_array("weight_scale", attrs.pop("weight_scale"), "float32")
         inputs += (scale, _as_array("weight_zero_point", attrs.pop("weight_zero_point"), weight.dtype))
-    (y,) = _run("conv_transpose", inputs, (_output(x, given, dtype),), attrs, accumulate)
-    result: Array = out if out is not None else y[0] if unbatched else y
-    return result
+    y: Array = _convolve("conv_transpose", inputs, attrs, dtype, out, accumulate)
+    return y
 
 
 @overload

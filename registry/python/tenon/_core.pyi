@@ -3,6 +3,7 @@ from typing import Any
 
 # The address of the process's one TenonRegistry, for adapters that have a C library of their own.
 registry: int
+__version__: str
 
 def run(
     name: str,
@@ -44,6 +45,12 @@ def set_cache_limit(limit: int, /) -> None:
 
 def cache_bytes() -> int:
     """Return the bytes that packed weights take now."""
+
+def set_num_threads(count: int, /) -> None:
+    """Set how many of Tenon's own threads a call may use; 0 restores the default. The hosts' calls use the hosts'."""
+
+def get_num_threads() -> int:
+    """Return that count. By default it obeys the affinity mask, OMP_NUM_THREADS and a cgroup's quota."""
 
 def install_hooks(helpers: ModuleType, /) -> None:
     """Register the C kernels in PyTorch's dispatcher. They call back into tenon.torch._hooks."""

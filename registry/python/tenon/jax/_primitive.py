@@ -5,37 +5,46 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, xla
 
 from tenon import _core
+from tenon.jax._shapes import output_shapes
 
 _library = ctypes.CDLL(str(Path(_core.__file__).parent / "libtenon_jax.so"))
 _library.tenon_jax_use_registry(ctypes.c_void_p(_core.registry))
 jax.ffi.register_ffi_target("tenon", jax.ffi.pycapsule(_library.tenon_jax_handler), platform="cpu")
 
 Arrays = Sequence[Any]  # in the order of a schema, with None for an absent one
+Attrs = tuple[tuple[str, Any], ...]
+
+_ABSENT, _STAND_IN = -1, -2  # in the handler's lists of arguments
+_SIZE_ATTRS = ("output_size", "input_size")  # Each gives the shape of the first output.
 
 
 @dataclass(frozen=True)
 class Slot:
     """How an array stands for one of an operator's arguments."""
 
-    order: Literal["plain", "channels_last", "lax_kernel"] = "plain"
+    order: Literal["plain", "channels_last", "lax_kernel", "lax_transposed_kernel"] | tuple[int, ...] = "plain"
     batch_axis: int | None = None  # Along it, samples are independent.
     dtype: str = ""  # of an output, if it is not the operator's choice
 
     def axes(self, rank: int) -> list[int]:
         """Return the array's axis for each of the operator's dimensions, as ~axis if it runs backwards."""
+        if isinstance(self.order, tuple):
+            return list(self.order)
         if self.order == "plain" or rank < 3:
             return list(range(rank))
         if self.order == "channels_last":
             return [0, rank - 1, *range(1, rank - 1)]
+        if self.order == "lax_kernel":
+            return [rank - 1, rank - 2, *range(rank - 2)]
         return [rank - 2, rank - 1, *(~axis for axis in range(rank - 2))]
 
     def operator_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
@@ -46,6 +55,21 @@ class Slot:
         return tuple(sizes[axis] for axis in range(len(shape)))
 
 
+class StandIn(NamedTuple):
+    """An input of which the operator needs only the shape, which is that of the call's one output. It has no array."""
+
+    position: int
+    shape: tuple[Any, ...]
+    batched: bool  # Its batch is that of the first input, which vmap may enlarge.
+
+
+class Linear(Protocol):
+    """The rules of an operator that has derivatives of any order. A tangent that is zero is None."""
+
+    def jvp(self, call: "Call", arrays: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]: ...
+    def transpose(self, call: "Call", arrays: Arrays, cotangents: Arrays) -> Arrays: ...
+
+
 @dataclass(frozen=True, repr=False)
 class Call:
     """All of a call but its arrays. A slot is None where an argument is absent."""
@@ -53,9 +77,11 @@ class Call:
     name: str
     inputs: tuple[Slot | None, ...]
     outputs: tuple[Slot | None, ...]
-    attrs: tuple[tuple[str, Any], ...]
-    gradient: "Gradient | None" = None
+    attrs: Attrs
+    linear: Linear | None = None
     training: bool = False
+    stand_in: StandIn | None = None
+    gradient: "Gradient | None" = None  # for an operator that is not `linear`
 
     def __repr__(self) -> str:
         return self.name
@@ -66,7 +92,7 @@ class Call:
 Gradient = Callable[[Call, Arrays, Sequence[bool]], tuple[Arrays, Callable[[Arrays], Arrays]]]
 
 
-def make_attrs(**attrs: Any) -> tuple[tuple[str, Any], ...]:
+def make_attrs(**attrs: Any) -> Attrs:
     """Make attributes hashable, and leave out those that are None."""
     given = ((name, value) for name, value in attrs.items() if value is not None)
     return tuple((name, v if isinstance(v, str) else tuple(np.ravel(v).tolist())) for name, v in given)
@@ -99,29 +125,50 @@ def run(call: Call, arrays: Arrays) -> list[Any]:
     return _spread(_primitive.bind(*operands, call=call), call.outputs)
 
 
+def _is_symbolic(values: Sequence[Any]) -> bool:
+    return any(map(jax.export.is_symbolic_dim, values))
+
+
 def _infer(*avals: Any, call: Call) -> list[Any]:
     given = zip(call.inputs, _spread(avals, call.inputs), strict=True)
-    inputs = tuple((aval.dtype.name, slot.operator_shape(aval.shape)) if slot else None for slot, aval in given)
+    inputs: list[Any] = [(aval.dtype.name, slot.operator_shape(aval.shape)) if slot else None for slot, aval in given]
     requests = tuple(slot.dtype if slot else None for slot in call.outputs)
-    outputs = _core.infer(call.name, inputs, requests, dict(call.attrs))
+    if call.stand_in:
+        position, shape, batched = call.stand_in
+        inputs[position] = (*filter(None, requests), (inputs[0][1][0], *shape[1:]) if batched else shape)
+    attrs = dict(call.attrs)
+    unknown_size = {name: 1 for name in _SIZE_ATTRS if _is_symbolic(attrs.get(name, ()))}
+    known = tuple(i and (i[0], tuple(-1 if jax.export.is_symbolic_dim(n) else n for n in i[1])) for i in inputs)
+    outputs = _core.infer(call.name, known, requests, attrs | unknown_size)
+    shapes: Sequence[Any] = [output and output[1] for output in outputs]
+    if unknown_size or any(i and _is_symbolic(i[1]) for i in inputs):
+        shapes = output_shapes(call.name, attrs, [i and i[1] for i in inputs], shapes)
     like = functools.partial(avals[0].update, sharding=avals[0].sharding.update(spec=jax.P()), weak_type=False)
     return [
-        like(dtype=jnp.dtype(output[0]), shape=slot.array_shape(output[1]))
-        for slot, output in zip(call.outputs, outputs, strict=True)
+        like(dtype=jnp.dtype(output[0]), shape=slot.array_shape(shape))
+        for slot, output, shape in zip(call.outputs, outputs, shapes, strict=True)
         if slot and output
     ]
 
 
 def _lower(context: Any, *operands: Any, call: Call) -> Any:
-    def views(slots: Sequence[Slot | None], avals: Sequence[Any]) -> list[int]:
+    def views(slots: Sequence[Slot | None], avals: Sequence[Any]) -> list[list[int]]:
         pairs = zip(slots, _spread(avals, slots), strict=True)
-        return [n for slot, aval in pairs for n in ([aval.ndim, *slot.axes(aval.ndim)] if slot else [-1])]
+        return [[aval.ndim, *slot.axes(aval.ndim)] if slot else [_ABSENT] for slot, aval in pairs]
 
-    attrs = dict(call.attrs) | {
+    if context.module_context.lowering_parameters.for_export:
+        # JAX exports only custom calls whose form will be kept, and has no public way to say that of one.
+        from jax._src.export._export import _CUSTOM_CALL_TARGETS_GUARANTEED_STABLE
+
+        _CUSTOM_CALL_TARGETS_GUARANTEED_STABLE.add("tenon")
+    inputs, outputs = views(call.inputs, context.avals_in), views(call.outputs, context.avals_out)
+    if call.stand_in:
+        inputs[call.stand_in.position] = [_STAND_IN]
+    attrs = {name: () if name in _SIZE_ATTRS and _is_symbolic(value) else value for name, value in call.attrs} | {
         "tenon_operator": call.name,
         "tenon_flags": [call.training],  # TENON_RUN_WEIGHTS_CHANGE
-        "tenon_inputs": views(call.inputs, context.avals_in),
-        "tenon_outputs": views(call.outputs, context.avals_out),
+        "tenon_inputs": np.concatenate(inputs),
+        "tenon_outputs": np.concatenate(outputs),
     }
     for name, value in attrs.items():
         if not isinstance(value, str):
@@ -157,15 +204,26 @@ def _batch(operands: Arrays, mapped_axes: Sequence[int | None], *, call: Call) -
 
 def _differentiate(operands: Arrays, tangents: Arrays, *, call: Call) -> Any:
     """Defer to a custom_vjp only here, so that vmap sees the primitive and a shared weight gets a single gradient."""
+    wanted = [not isinstance(tangent, ad.Zero) and tangent.dtype != jax.dtypes.float0 for tangent in tangents]
+    if call.linear:
+        changes = _spread(_present(tangents, wanted), wanted)
+        return call.linear.jvp(call, _spread(operands, call.inputs), _spread(changes, call.inputs))
     if not call.gradient:
         raise NotImplementedError(f"{call.name}: tenon.jax has first derivatives only")
-    wanted = [not isinstance(tangent, ad.Zero) and tangent.dtype != jax.dtypes.float0 for tangent in tangents]
 
     def with_constants(*variables: Any) -> Any:
         pairs = zip(_spread(variables, wanted), operands, strict=True)
         return _reversible(call, tuple(wanted), *(constant if v is None else v for v, constant in pairs))
 
     return jax.jvp(with_constants, _present(operands, wanted), _present(tangents, wanted))
+
+
+def _transpose(cotangents: Arrays, *operands: Any, call: Call) -> Arrays:
+    if not call.linear:
+        raise NotImplementedError(f"{call.name}: it has no transpose")
+    if all(isinstance(cotangent, ad.Zero) for cotangent in cotangents):
+        return [None] * len(operands)
+    return _present(call.linear.transpose(call, _spread(operands, call.inputs), cotangents), call.inputs)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
@@ -187,8 +245,9 @@ def _backward(call: Call, wanted: Sequence[bool], pull_back: Callable[[Arrays], 
 _reversible.defvjp(_forward, _backward)
 _primitive = Primitive("tenon")
 _primitive.multiple_results = True
-_primitive.def_impl(jax.jit(lambda *operands, call: _primitive.bind(*operands, call=call), static_argnames="call"))
+_primitive.def_impl(functools.partial(xla.apply_primitive, _primitive))
 _primitive.def_abstract_eval(_infer)
 mlir.register_lowering(_primitive, _lower, platform="cpu")
 batching.primitive_batchers[_primitive] = _batch
 ad.primitive_jvps[_primitive] = _differentiate
+ad.primitive_transposes[_primitive] = _transpose

@@ -1,8 +1,4 @@
-"""The operators as JAX functions, for `jit`, `grad`, `vmap` and `shard_map` on the CPU.
-
-They take the arguments of `tenon.conv_transpose` and its siblings. A JAX array has no strides, so `channels_last`
-says that arrays are (N, spatial..., C).
-"""
+"""The pools and the LSTM as JAX functions. Their backward operators give first derivatives in reverse mode."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -15,9 +11,7 @@ from jax.tree_util import Partial
 from jax.typing import ArrayLike, DTypeLike
 
 from tenon._arrays import Ints, Scope, cell_slots, direction
-from tenon._xla import Arrays, Call, Slot, make_attrs, run
-
-__all__ = ["conv_transpose", "lstm", "max_pool", "max_unpool"]
+from tenon.jax._primitive import Arrays, Call, Slot, make_attrs, run
 
 _Reversed = tuple[Arrays, Callable[[Arrays], Arrays]]
 
@@ -34,77 +28,6 @@ def _without(call: Call, *names: str) -> Call:
 def _gradient_slots(call: Call, arrays: Arrays, wanted: Sequence[bool]) -> tuple[Slot | None, ...]:
     triples = zip(call.inputs, arrays, wanted, strict=True)
     return tuple(replace(slot, dtype=array.dtype.name) if slot and want else None for slot, array, want in triples)
-
-
-_ACTIVATIONS: dict[str, Callable[..., Array]] = {
-    "none": lambda z, alpha=None: z,
-    "relu": lambda z, alpha=None: jax.nn.relu(z),
-    "leaky_relu": lambda z, alpha=0.01: jnp.where(z > 0, z, alpha * z),
-    "bounded_relu": lambda z, alpha=6.0: jnp.where(z >= alpha, alpha, jax.nn.relu(z)),
-    "sigmoid": lambda z, alpha=None: jax.nn.sigmoid(z),
-    "tanh": lambda z, alpha=None: jnp.tanh(z),
-    "gelu": lambda z, alpha=None: jax.nn.gelu(z, approximate=False),
-}
-
-
-def _reverse_conv_transpose(call: Call, arrays: Arrays, wanted: Sequence[bool]) -> _Reversed:
-    """The gradient needs the values before the activation, so here JAX applies that."""
-    attrs, linear = dict(call.attrs), _without(call, "activation", "alpha")
-    activation = _ACTIVATIONS[attrs.get("activation", "none")]
-    y, undo_activation = jax.vjp(lambda z: activation(z, *attrs.get("alpha", ())), *run(linear, arrays))
-    slots = _gradient_slots(call, arrays, wanted)[:3]
-    backward = replace(linear, name="conv_transpose_backward", inputs=call.outputs + call.inputs[:2], outputs=slots)
-    residual_dtype = wanted[3] and arrays[3].dtype
-
-    def pull_back(undo_activation: Callable[[Array], Arrays], x: Array, weight: Array, gradients: Arrays) -> Arrays:
-        (dz,) = undo_activation(*gradients)
-        own = run(backward, [dz, x, weight]) if any(slots) else [None] * 3
-        return *own, dz.astype(residual_dtype) if wanted[3] else None
-
-    return [y], Partial(pull_back, undo_activation, *arrays[:2])
-
-
-def conv_transpose(
-    x: ArrayLike,
-    weight: ArrayLike,
-    bias: ArrayLike | None = None,
-    *,
-    stride: Ints = 1,
-    padding: Ints = 0,
-    output_padding: Ints = 0,
-    dilation: Ints = 1,
-    groups: int = 1,
-    padding_end: Ints | None = None,
-    residual: ArrayLike | None = None,
-    activation: str | None = None,
-    alpha: float | None = None,
-    channels_last: bool = False,
-    lax_kernel: bool = False,
-) -> Array:
-    """As `tenon.conv_transpose`.
-
-    With `lax_kernel`, weight is what `jax.lax.conv_transpose` and Flax take by default: (taps..., C, out channels /
-    groups), with the taps in the opposite order to PyTorch's. It is read in place.
-    """
-    attrs = make_attrs(
-        stride=stride,
-        padding=padding,
-        padding_end=padding_end,
-        output_padding=output_padding,
-        dilation=dilation,
-        groups=groups,
-        activation=activation,
-        alpha=alpha,
-    )
-    data = _spatial(channels_last)
-    inputs = (data, Slot("lax_kernel" if lax_kernel else "plain"), Slot(), data)
-    unbatched = jnp.ndim(x) + 1 == jnp.ndim(weight) > 2
-    if unbatched:
-        x, residual = jax.tree.map(lambda array: array[None], (x, residual))
-    y: Array = run(
-        Call("conv_transpose", inputs, (data,), attrs, _reverse_conv_transpose), [x, weight, bias, residual]
-    )[0]
-    return y[0] if unbatched else y
 
 
 def _index_pull_back(backward: Call, indices: Array, absent: int) -> Callable[[Arrays], Arrays]:
@@ -150,7 +73,7 @@ def max_pool(
     )
     data = _spatial(channels_last, index_scope)
     outputs = (data, _index_slot(data, index_dtype) if return_indices else None)
-    y, indices = run(Call("max_pool", (data,), outputs, attrs, _reverse_max_pool), [x])
+    y, indices = run(Call("max_pool", (data,), outputs, attrs, gradient=_reverse_max_pool), [x])
     return (y, indices) if return_indices else y
 
 
@@ -169,7 +92,7 @@ def max_unpool(
         if output_size[:2] == data.operator_shape(jnp.shape(x))[:2]:
             output_size = output_size[2:]  # which stays true when vmap enlarges the batch
     attrs = make_attrs(output_size=output_size, index_scope=index_scope)
-    y: Array = run(Call("max_unpool", (data, data), (data,), attrs, _reverse_max_unpool), [x, indices])[0]
+    y: Array = run(Call("max_unpool", (data, data), (data,), attrs, gradient=_reverse_max_unpool), [x, indices])[0]
     return y
 
 
@@ -218,6 +141,6 @@ def lstm(
     cells = [array for cell in weights for array in cell_slots(cell)]
     sequence, states = Slot(batch_axis=1 - batch_first if batch_sizes is None else None), Slot(batch_axis=1)
     inputs = (sequence, states, states, Slot(batch_axis=0), Slot(), *[Slot()] * len(cells))
-    call = Call("lstm", inputs, (sequence, states, states), attrs, _reverse_lstm)
+    call = Call("lstm", inputs, (sequence, states, states), attrs, gradient=_reverse_lstm)
     y, h, c = run(call, [x, *(state or (None, None)), lengths, batch_sizes, *cells])
     return (y[:, 0], (h[:, 0], c[:, 0])) if unbatched else (y, (h, c))
