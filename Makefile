@@ -10,7 +10,7 @@ PYTHON = $(VENV)/bin/python
 export PYTHONPATH = $(abspath $(BUILD))/python
 export ORT_DISABLE_TELEMETRY = 1
 
-.PHONY: all venv python lint test test-c test-python bench demo clean
+.PHONY: all venv python lint test test-c test-python bench demo wheel clean
 
 all:
 	@cmake -S . -B $(BUILD) $(CMAKE_FLAGS)
@@ -53,6 +53,16 @@ test-c: all
 bench: python
 	$(if $(filter $(VENV)/%,$(PYTHON)),$(PYTHON) -m pip install --quiet --no-compile --group test --group bench)
 	PYTHONPATH=tests $(PYTHON) -m bench --build $(BUILD) $(ARGS)
+
+# auditwheel checks which systems the wheel runs on, and gives it that manylinux tag.
+SOURCE ?= .
+DIST ?= dist
+WHEELS = $(abspath $(BUILD))/wheels
+wheel:
+	python3 -m venv --clear $(WHEELS)
+	$(WHEELS)/bin/pip install --quiet auditwheel patchelf
+	$(WHEELS)/bin/pip wheel --no-deps --wheel-dir $(WHEELS) $(SOURCE)
+	PATH=$(WHEELS)/bin:$$PATH auditwheel repair --wheel-dir $(DIST) $(WHEELS)/*.whl
 
 clean:
 	rm -rf $(BUILD)

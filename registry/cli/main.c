@@ -3,7 +3,6 @@
 
 #include <getopt.h>
 #include <limits.h>
-#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -13,12 +12,15 @@ enum { EXIT_USAGE = 2 };
 static const char usage[] = "usage: tenon list [PLUGIN]              print each operator's schema\n"
                             "       tenon check [PLUGIN]             test a plugin against the rules of the ABI\n"
                             "       tenon bench [OPTION]... PROBLEM  time a problem, or several\n"
+                            "With the Python package, where each has a --help of its own:\n"
+                            "       tenon run [--report] -- COMMAND...    run an unedited program in Tenon\n"
+                            "       tenon compare [OPTION]... MODEL.onnx  see whether a model gains, and agrees\n"
                             "\n"
                             "PLUGIN is a file; the default is Tenon's libtenon_cpu.so. A PROBLEM is like\n"
                             "  conv_transpose x=1x64x32x32:cl weight=64x32x4x4:const bias=32 stride=2 padding=1\n"
                             "\n"
                             "Options of bench:\n"
-                            "  -t, --threads N       default: one for each CPU\n"
+                            "  -t, --threads N       default: one for each CPU that the process may use\n"
                             "  -s, --seconds S       the time to spend on each problem; default 0.2\n"
                             "  -w, --weights-change  as in training: neither hash nor cache the weights\n"
                             "  -j, --json            print a JSON object for each problem\n"
@@ -77,8 +79,7 @@ static int bench(int argc, char **argv) {
         {"threads", required_argument, NULL, 't'},  {"seconds", required_argument, NULL, 's'},
         {"weights-change", no_argument, NULL, 'w'}, {"json", no_argument, NULL, 'j'},
         {"plugin", required_argument, NULL, 'p'},   {0}};
-    cpu_set_t cpus[8];
-    double threads = sched_getaffinity(0, sizeof cpus, cpus) == 0 ? CPU_COUNT_S(sizeof cpus, cpus) : 1;
+    double threads = (double)tenon_get_num_threads();
     struct bench_options options = {.seconds = 0.2};
     const char *path = NULL;
     opterr = 0;
@@ -103,6 +104,8 @@ static int bench(int argc, char **argv) {
 int main(int argc, char **argv) {
     setvbuf(stdout, NULL, _IOLBF, 0);
     if (argc < 2) return misuse("a command is needed", "");
+    if (strcmp(argv[1], "run") == 0 || strcmp(argv[1], "compare") == 0)
+        return misuse("only the Python package's tenon, or python -m tenon, has the command ", argv[1]);
     for (int i = 1; i < argc; i++)
         if (strcmp(argv[i], "--help") == 0 || strcmp(argv[i], "-h") == 0) return fputs(usage, stdout) == EOF;
     if (strcmp(argv[1], "--version") == 0) return puts("tenon " TENON_VERSION) == EOF;

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
 Outputs = Sequence[np.ndarray[Any, Any]]
 
@@ -187,6 +186,8 @@ def compare(
     `nudged` is stock's call on inputs moved by one rounding, and runs while stock is active. `outputs` copies a call's
     result into NumPy arrays. `layers` profiles a pass, and runs last, while Tenon is active.
     """
+    from tqdm import tqdm  # Not at the top: `tenon run` brings the adapters into environments that lack it.
+
     first_ms, peak_bytes, results, warm_ms = [], [], [], 0.0
     for side in tqdm((stock, tenon), "first calls", leave=False, disable=None):
         with side.active(), _sampled_memory() as samples:
