@@ -4,26 +4,46 @@
 
 #include <string.h>
 
-/* A call that is malformed, or too long to be tiny, is not remembered. */
+/* A call that is malformed is not remembered. */
 struct question {
     bool sound;
     size_t count;
     uint64_t words[512];
 };
 
+enum { LONG_BYTES = 256 };
+
+static void add_digest(struct question *question, struct digest digest);
+
 static void add_word(struct question *question, uint64_t word) {
-    if (question->count < sizeof question->words / sizeof word) question->words[question->count++] = word;
-    else question->sound = false;
+    if (question->count == sizeof question->words / sizeof word) {
+        question->count = 0;
+        add_digest(question, digest_of(question->words, sizeof question->words));
+    }
+    question->words[question->count++] = word;
 }
 
-static void add_bytes(struct question *question, const void *data, size_t bytes) {
-    const size_t words = bytes / 8 + 1;
+static void add_digest(struct question *question, struct digest digest) {
+    add_word(question, digest.low);
+    add_word(question, digest.high);
+}
+
+static void add_bytes(struct question *question, const char *data, size_t bytes) {
     add_word(question, bytes);
-    if ((bytes && !data) || words > sizeof question->words / 8 - question->count) question->sound = false;
-    if (!question->sound) return;
-    question->words[question->count + words - 1] = 0;
-    if (bytes) memcpy(&question->words[question->count], data, bytes);
-    question->count += words;
+    if (bytes && !data) {
+        question->sound = false;
+    } else if (bytes >= LONG_BYTES) {
+        add_digest(question, digest_of(data, bytes));
+    } else {
+        uint64_t word;
+        size_t at = 0;
+        for (; at + sizeof word <= bytes; at += sizeof word) {
+            memcpy(&word, data + at, sizeof word);
+            add_word(question, word);
+        }
+        for (word = 0; at < bytes; at++) word = word << 8 | (unsigned char)data[at];
+        add_word(question, word);
+    }
 }
 
 static void add_args(struct question *question, const TenonArg *args, size_t count) {

@@ -10,8 +10,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define DEFAULT_CACHE_LIMIT ((size_t)1 << 30)
-
 struct library {
     _Atomic(struct library *) next;
     void *handle;
@@ -50,13 +48,14 @@ TenonStatus fail(const TenonContext *context, TenonStatus status, const char *fo
 
 TenonRegistry *tenon_registry_create(void) {
     TenonRegistry *registry = calloc(1, sizeof *registry);
-    if (registry) registry->cache.limit = DEFAULT_CACHE_LIMIT;
+    if (registry) registry->cache.limit = cache_default_limit();
     return registry;
 }
 
 void tenon_registry_destroy(TenonRegistry *registry) {
     if (!registry) return;
     tenon_forget(registry, NULL);
+    stats_free(registry);
     workspaces_free(&registry->workspaces);
     for (struct library *library = registry->libraries, *next; library; library = next) {
         next = library->next;

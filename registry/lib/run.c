@@ -7,8 +7,7 @@
 struct TenonLayer {
     TenonRegistry *registry;
     struct route *route;
-    TenonPlan *plan;
-    uint64_t id;
+    struct lease lease;
 };
 
 /* The host's call and context at this header's sizes, with the defaults filled in. */
@@ -17,7 +16,7 @@ struct request {
     TenonCall call;
     TenonContext context;
     uint32_t flags;
-    TenonPlan *plan;     /* of a layer */
+    struct lease lease;  /* of a layer that is being made */
     struct route *route; /* being tried */
     uint64_t start;      /* nanoseconds */
     char message[512];
@@ -120,37 +119,57 @@ static TenonStatus run(struct request *request, TenonPlan *plan, const TenonNeed
     }
     const TenonStatus status = op->run(op, plan, &request->call, &context);
     if (lend) workspace_return(&request->registry->workspaces, context.workspace);
-    if (status != TENON_OK) return status;
-    request->route->calls++;
-    request->route->nanoseconds += clock_nanoseconds() - request->start;
     return status;
 }
 
-static TenonStatus ask_and_run(struct request *request, TenonPlan *plan, uint64_t plan_id) {
-    TenonNeeds needs;
-    const TenonStatus status = ask(request, plan, key_of(request, plan_id), &needs);
-    return status == TENON_OK ? run(request, plan, &needs) : status;
+static void add_call(struct tally *tally, uint64_t nanoseconds) {
+    tally->calls++;
+    tally->nanoseconds += nanoseconds;
 }
 
-static TenonStatus run_cached(struct request *request, const struct held *held) {
+static void count_call(const struct request *request, bool has_packed) {
+    struct route *route = request->route;
+    const uint64_t nanoseconds = clock_nanoseconds() - request->start;
+    add_call(&route->all, nanoseconds);
+    if (!has_packed && route->has_run) return;
+    route->has_run = true;
+    add_call(&route->first, nanoseconds);
+}
+
+static TenonStatus run_unplanned(struct request *request, const TenonNeeds *needs) {
+    const TenonStatus status = run(request, NULL, needs);
+    if (status == TENON_OK) count_call(request, false);
+    return status;
+}
+
+/* A lease of all zeros runs without a plan. */
+static TenonStatus ask_and_run(struct request *request, const struct lease *lease) {
+    TenonNeeds needs;
+    const uint64_t key = key_of(request, lease->id);
+    TenonStatus status = ask(request, lease->plan, key, &needs);
+    if (status == TENON_OK) status = run(request, lease->plan, &needs);
+    if (status != TENON_OK) return status;
+    /* A run may have added packed weights, unless it repeats one that was counted. */
+    const bool has_packed = lease->entry && !cache_has_counted(lease, key) &&
+                            query(request, lease->plan, &needs) == TENON_OK &&
+                            cache_count(&request->registry->cache, lease, key, needs.plan_bytes);
+    count_call(request, has_packed);
+    return status;
+}
+
+static TenonStatus run_cached(struct request *request, struct held *held) {
     struct lease lease;
     TenonStatus status = cache_acquire(&request->registry->cache, held, &request->context, &lease);
     if (status != TENON_OK) return status;
-    TenonNeeds needs, after;
-    const uint64_t key = key_of(request, held->key.low);
-    status = lease.created ? query(request, lease.plan, &needs) : ask(request, lease.plan, key, &needs);
-    const bool queried = status == TENON_OK;
-    if (queried) status = run(request, lease.plan, &needs);
-    /* A run may have added packed weights, unless it repeats one that was counted. */
-    if (status == TENON_OK && (key == 0 || key != lease.measured) && query(request, lease.plan, &after) == TENON_OK) {
-        needs = after;
-        lease.measured = key;
-    }
-    cache_release(&request->registry->cache, &lease, queried ? &needs : NULL);
+    status = ask_and_run(request, &lease);
+    if (lease.entry) cache_release(&request->registry->cache, &lease);
+    else if (status == TENON_OK)
+        stats_count_decline(request->registry, "cache",
+                            "it is at its limit, so these calls ran without packed weights");
     return status;
 }
 
-/* What the plan holds follows from the call alone, never from the cache, so the same call gives the same bits. */
+/* What the plan holds follows from the call alone, so until the cache is full the same call gives the same bits. */
 static TenonStatus attempt_run(struct request *request) {
     struct held held = {.op = request->route->op, .call = &request->call};
     bool constants = false, weights = false;
@@ -160,10 +179,10 @@ static TenonStatus attempt_run(struct request *request) {
         TenonNeeds needs;
         const TenonStatus status = ask(request, NULL, key_of(request, 0), &needs);
         if (status == TENON_OK && (needs.flags & TENON_NEEDS_REUSE_WEIGHTS)) held.hold = HOLD_WEIGHTS_TOO;
-        else if (!constants) return status == TENON_OK ? run(request, NULL, &needs) : status;
+        else if (!constants) return status == TENON_OK ? run_unplanned(request, &needs) : status;
     }
-    if (held.hold != HOLD_NOTHING && held_identify(&held, &request->context)) return run_cached(request, &held);
-    return ask_and_run(request, NULL, 0);
+    if (held.hold != HOLD_NOTHING && held_describe(&held)) return run_cached(request, &held);
+    return ask_and_run(request, &(struct lease){0});
 }
 
 TenonStatus tenon_run(TenonRegistry *registry, const char *name, const TenonCall *call, const TenonContext *context,
@@ -174,12 +193,20 @@ TenonStatus tenon_run(TenonRegistry *registry, const char *name, const TenonCall
     begin(&request, registry, call, context);
     request.flags = flags;
     request.start = clock_nanoseconds();
+    cache_sweep(&registry->cache, request.start);
     return dispatch(&request, name, context, attempt_run);
 }
 
 static TenonStatus attempt_create(struct request *request) {
-    const TenonOperator *op = request->route->op;
-    return op->create(op, &request->call, &request->context, &request->plan);
+    struct held held = {.op = request->route->op, .call = &request->call, .hold = HOLD_FOR_LAYER};
+    if (held_describe(&held))
+        return cache_acquire(&request->registry->cache, &held, &request->context, &request->lease);
+    /* A constant is malformed. The plugin can say how. */
+    TenonPlan *plan;
+    const TenonStatus status = held.op->create(held.op, &request->call, &request->context, &plan);
+    if (status != TENON_OK) return status;
+    held.op->destroy(held.op, plan);
+    return fail(&request->context, TENON_INVALID, "%s: a constant input is not a valid tensor", held.op->name);
 }
 
 TenonStatus tenon_layer_create(TenonRegistry *registry, const char *name, const TenonCall *call,
@@ -190,7 +217,7 @@ TenonStatus tenon_layer_create(TenonRegistry *registry, const char *name, const 
     begin(&request, registry, call, context);
     const TenonStatus status = dispatch(&request, name, context, attempt_create);
     if (status == TENON_OK) {
-        **layer = (TenonLayer){registry, request.route, request.plan, atomic_fetch_add(&registry->layer_count, 1) + 1};
+        **layer = (TenonLayer){registry, request.route, request.lease};
     } else {
         free(*layer);
         *layer = NULL;
@@ -203,10 +230,11 @@ TenonStatus tenon_layer_run(TenonLayer *layer, const TenonCall *call, const Teno
     begin(&request, layer->registry, call, context);
     request.route = layer->route;
     request.start = clock_nanoseconds();
-    return finish(&request, layer->route->op->name, ask_and_run(&request, layer->plan, layer->id), context);
+    cache_sweep(&layer->registry->cache, request.start);
+    return finish(&request, layer->route->op->name, ask_and_run(&request, &layer->lease), context);
 }
 
 void tenon_layer_destroy(TenonLayer *layer) {
-    if (layer) layer->route->op->destroy(layer->route->op, layer->plan);
+    if (layer) cache_release(&layer->registry->cache, &layer->lease);
     free(layer);
 }

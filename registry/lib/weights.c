@@ -13,8 +13,7 @@ static bool is_constant(const struct held *held, size_t input) {
     return arg->tensor && (arg->flags & TENON_ARG_CONSTANT);
 }
 
-/* A weight that only its contents can identify. */
-static bool is_hashable(const struct held *held, size_t input) {
+static bool is_variable_weight(const struct held *held, size_t input) {
     const TenonOperator *op = held->op;
     if (!held->call->inputs[input].tensor || is_constant(held, input) || op->device_type != kDLCPU) return false;
     const TenonArgSpec *spec = schema_spec(op->inputs, op->input_count, input);
@@ -24,12 +23,18 @@ static bool is_hashable(const struct held *held, size_t input) {
 void held_survey(const struct held *held, bool *constants, bool *weights) {
     for (size_t i = 0; i < held->call->input_count; i++) {
         *constants = *constants || is_constant(held, i);
-        *weights = *weights || is_hashable(held, i);
+        *weights = *weights || is_variable_weight(held, i);
     }
 }
 
+/* Whether only its contents can identify an input. */
+static bool is_hashed(const struct held *held, size_t input) {
+    if (held->hold == HOLD_FOR_LAYER) return is_constant(held, input) && held->op->device_type == kDLCPU;
+    return held->hold == HOLD_WEIGHTS_TOO && is_variable_weight(held, input);
+}
+
 bool held_has(const struct held *held, size_t input) {
-    return is_constant(held, input) || (held->hold == HOLD_WEIGHTS_TOO && is_hashable(held, input));
+    return is_constant(held, input) || is_hashed(held, input);
 }
 
 const void *held_address(const struct held *held, size_t input) {
@@ -127,7 +132,7 @@ static void hash_share(void *closure, int64_t worker) {
     struct digest sum = {0};
     for (size_t i = 0, turn = worker; i < job->held->call->input_count; i++) {
         struct view view;
-        if (!is_hashable(job->held, i) || !read_input(job->held, i, &view)) continue;
+        if (!is_hashed(job->held, i) || !read_input(job->held, i, &view)) continue;
         const struct runs runs = runs_of(&view);
         const int64_t chunks = (runs.bytes + CHUNK_BYTES - 1) / CHUNK_BYTES;
         const int64_t share = (int64_t)(turn++ % job->workers); /* so that odd chunks go round */
@@ -138,7 +143,8 @@ static void hash_share(void *closure, int64_t worker) {
     job->high += sum.high;
 }
 
-static struct digest hash_weights(const struct held *held, uint64_t bytes, const TenonContext *context) {
+static struct digest hash_weights(const struct held *held, const TenonContext *context) {
+    const size_t bytes = held->hashed_bytes;
     const int64_t useful = (int64_t)(bytes / BYTES_PER_WORKER > 1024 ? 1024 : bytes / BYTES_PER_WORKER);
     struct hashing job = {.held = held, .workers = useful < context->concurrency ? useful : context->concurrency};
     if (job.workers > 1) {
@@ -153,7 +159,7 @@ static struct digest hash_weights(const struct held *held, uint64_t bytes, const
 /* Chains an input's metadata onto a digest. */
 static struct digest describe(struct digest before, const struct held *held, size_t input, const struct view *view) {
     uint64_t words[8 + 2 * TENON_MAX_RANK] = {before.low, before.high, input, view->block, view->lane_stride};
-    words[5] = is_constant(held, input) ? (uintptr_t)view->data : 0;
+    words[5] = is_hashed(held, input) ? 0 : (uintptr_t)view->data;
     memcpy(&words[6], &view->dl_dtype, sizeof(DLDataType));
     memcpy(&words[7], &held->call->inputs[input].tensor->device, sizeof(DLDevice));
     for (int d = 0; d < view->ndim; d++) {
@@ -163,20 +169,32 @@ static struct digest describe(struct digest before, const struct held *held, siz
     return digest_of(words, (8 + 2 * view->ndim) * sizeof(uint64_t));
 }
 
-bool held_identify(struct held *held, const TenonContext *context) {
-    uint64_t hashed_bytes = 0;
-    held->kind = (struct digest){(uintptr_t)held->op, held->call->input_count};
+bool held_describe(struct held *held) {
+    static _Atomic uint64_t unshared_layers;
+    uint64_t variant = held->hold == HOLD_FOR_LAYER;
+    /* What lies on another device cannot be hashed here, and its address may be used again. */
+    if (variant && held->op->device_type != kDLCPU) variant += ++unshared_layers;
+    const uint64_t head[] = {(uintptr_t)held->op, held->call->input_count, variant};
+    held->kind = digest_of(head, sizeof head);
+    uint64_t place[] = {0, 0};
     for (size_t i = 0; i < held->call->input_count; i++) {
         struct view view;
         if (!held_has(held, i)) continue;
         if (!read_input(held, i, &view)) return false;
         held->kind = describe(held->kind, held, i, &view);
-        if (!is_constant(held, i)) hashed_bytes += view_elements(&view) * view.item;
+        held->bytes += view_elements(&view) * view.item;
+        if (!is_hashed(held, i)) continue;
+        held->hashed_bytes += view_elements(&view) * view.item;
+        place[1] = (uintptr_t)view.data;
+        place[0] = digest_of(place, sizeof place).low;
     }
-    held->key = held->kind;
-    if (held->hold == HOLD_WEIGHTS_TOO) {
-        const struct digest both[] = {held->kind, hash_weights(held, hashed_bytes, context)};
-        held->key = digest_of(both, sizeof both);
-    }
+    held->place = held->kind.low ^ place[0];
     return true;
+}
+
+void held_identify(struct held *held, const TenonContext *context) {
+    held->key = held->kind;
+    if (held->hold == HOLD_CONSTANTS) return;
+    const struct digest both[] = {held->kind, hash_weights(held, context)};
+    held->key = digest_of(both, sizeof both);
 }

@@ -1,6 +1,21 @@
 /* The plan cache: weights are never stale, packs are reused, and its size is bounded. */
 #include "tests/abi/fixture.h"
 
+#include <sys/resource.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+static time_t skipped_seconds;
+
+/* Replaces the C library's, so that minutes can pass at once. */
+/* NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name) */
+__attribute__((visibility("default"))) int clock_gettime(clockid_t clock, struct timespec *now) {
+    const int status = (int)syscall(SYS_clock_gettime, clock, now);
+    now->tv_sec += skipped_seconds;
+    return status;
+}
+
 static float *weight_at(const struct problem *problem, int input, int64_t position) {
     return (float *)element_at(&problem->tensors[input]->view, position);
 }
@@ -136,10 +151,8 @@ static void nothing_is_cached_unless_reuse_pays(void) {
     CU_ASSERT_EQUAL(probe(registry, brief).pack, 0);
     CU_ASSERT_EQUAL(tenon_run(registry, "probe", &lengthy->call, NULL, TENON_RUN_WEIGHTS_CHANGE), TENON_OK);
     CU_ASSERT_EQUAL(tenon_cache_bytes(registry), 0);
-    /* The path does not depend on the cache: neither on a plan that is there, nor on room for one. */
+    /* The path does not depend on a plan that is there. */
     CU_ASSERT(probe(registry, lengthy).pack > 0 && probe(registry, brief).pack == 0);
-    tenon_set_cache_limit(registry, 0);
-    CU_ASSERT(probe(registry, lengthy).pack > 0 && tenon_cache_bytes(registry) == 0);
     problem_delete(brief);
     problem_delete(lengthy);
     tenon_registry_destroy(registry);
@@ -165,25 +178,142 @@ static void constants_are_not_read_again_until_forgotten(void) {
     tenon_registry_destroy(registry);
 }
 
-static void the_least_recently_used_go_first(void) {
+enum { MEGABYTE = 1000000 };
+static const char *const megabyte_layers[] = {"probe x=1 weight=2 pack=1000000",
+                                              "probe x=1 weight=2:const pack=1000000"};
+
+static void a_lower_limit_drops_the_least_recently_used(void) {
     TenonRegistry *registry = registry_with(PROBE_PATH);
-    tenon_set_cache_limit(registry, 3500000);
-    struct problem *problems[4], *huge = problem_new(registry, "probe x=1 weight=2:const pack=4000000", 0);
-    double packs[4];
-    for (int i = 0; i < 4; i++) {
-        problems[i] = problem_new(registry, "probe x=1 weight=2:const pack=1000000", i);
-        packs[i] = probe(registry, problems[i]).pack;
-        CU_ASSERT_EQUAL(probe(registry, problems[0]).pack, packs[0]);
-        CU_ASSERT_EQUAL(tenon_cache_bytes(registry) / 1000000, i < 3 ? i + 1 : 3);
-    }
-    CU_ASSERT_EQUAL(probe(registry, huge).sum, probe_sum(huge));
-    CU_ASSERT_EQUAL(probe(registry, problems[2]).pack, packs[2]);
-    CU_ASSERT_NOT_EQUAL(probe(registry, problems[1]).pack, packs[1]);
-    tenon_set_cache_limit(registry, 1500000);
-    CU_ASSERT_EQUAL(tenon_cache_bytes(registry) / 1000000, 1);
-    for (int i = 0; i < 4; i++) problem_delete(problems[i]);
-    problem_delete(huge);
+    struct problem *problems[3];
+    for (int i = 0; i < 3; i++) probe(registry, problems[i] = problem_new(registry, megabyte_layers[1], i));
+    const double pack = probe(registry, problems[1]).pack;
+    tenon_set_cache_limit(registry, 3 * MEGABYTE / 2);
+    CU_ASSERT(tenon_cache_bytes(registry) / MEGABYTE == 1 && probe(registry, problems[1]).pack == pack);
+    for (int i = 0; i < 3; i++) problem_delete(problems[i]);
     tenon_registry_destroy(registry);
+}
+
+static bool reports_a_full_cache(TenonRegistry *registry) {
+    TenonStat rows[2];
+    return tenon_stats(registry, rows, 2) == 2 && strcmp(rows[1].name, "cache") == 0 && strstr(rows[1].reason, "limit");
+}
+
+/* A model of 14 layers, of which 6 fit. After two passes no call packs, and those 6 have their plans. */
+static void a_full_cache_keeps_what_it_has(void) {
+    enum { LAYERS = 14, FITTING = 6, PASSES = 30 };
+    for (size_t kind = 0; kind < COUNT_OF(megabyte_layers); kind++) {
+        TenonRegistry *registry = registry_with(PROBE_PATH);
+        tenon_set_cache_limit(registry, FITTING * MEGABYTE + MEGABYTE / 2);
+        struct problem *problems[LAYERS];
+        for (int i = 0; i < LAYERS; i++) problems[i] = problem_new(registry, megabyte_layers[kind], i);
+        double last_pack = 0;
+        for (int pass = 0; pass < PASSES; pass++) {
+            int planned = 0;
+            for (int i = 0; i < LAYERS; i++) {
+                const struct probed got = probe(registry, problems[i]);
+                if (pass < 2 && got.pack > last_pack) last_pack = got.pack;
+                CU_ASSERT(got.sum == probe_sum(problems[i]) && got.pack <= last_pack);
+                CU_ASSERT(tenon_cache_bytes(registry) / MEGABYTE <= FITTING);
+                planned += got.pack > 0;
+            }
+            CU_ASSERT(pass < 2 || planned == FITTING);
+        }
+        CU_ASSERT(reports_a_full_cache(registry));
+        for (int i = 0; i < LAYERS; i++) problem_delete(problems[i]);
+        tenon_registry_destroy(registry);
+    }
+}
+
+static void a_plan_above_the_limit_is_made_once(void) {
+    for (size_t kind = 0; kind < COUNT_OF(megabyte_layers); kind++) {
+        TenonRegistry *registry = registry_with(PROBE_PATH);
+        tenon_set_cache_limit(registry, MEGABYTE / 2);
+        struct problem *large = problem_new(registry, megabyte_layers[kind], 0);
+        struct problem *small = problem_new(registry, "probe x=1 weight=3", 0);
+        const double pack = probe(registry, small).pack;
+        int packs = 0;
+        for (int call = 0; call < 40; call++) packs += probe(registry, large).pack > 0;
+        CU_ASSERT(packs == 1 && probe(registry, small).pack == pack && reports_a_full_cache(registry));
+        tenon_set_cache_limit(registry, 2 * MEGABYTE);
+        CU_ASSERT(probe(registry, large).pack > 0);
+        problem_delete(large);
+        problem_delete(small);
+        tenon_registry_destroy(registry);
+    }
+}
+
+static void idle_plans_give_way_to_another_model(void) {
+    enum { LAYERS = 3, PASSES = 12 };
+    TenonRegistry *registry = registry_with(PROBE_PATH);
+    tenon_set_cache_limit(registry, LAYERS * MEGABYTE + MEGABYTE / 2);
+    struct problem *problems[2][LAYERS];
+    for (int model = 0; model < 2; model++) {
+        for (int i = 0; i < LAYERS; i++) problems[model][i] = problem_new(registry, megabyte_layers[0], 9 * model + i);
+        for (int call = 0; call < PASSES * LAYERS; call++) probe(registry, problems[model][call % LAYERS]);
+        for (int i = 0; i < LAYERS; i++) {
+            const double pack = probe(registry, problems[model][i]).pack;
+            CU_ASSERT(pack > 0 && probe(registry, problems[model][i]).pack == pack);
+        }
+    }
+    for (int i = 0; i < 2 * LAYERS; i++) problem_delete(problems[i / LAYERS][i % LAYERS]);
+    tenon_registry_destroy(registry);
+}
+
+static void hashed_plans_go_on_request_or_when_long_unused(void) {
+    TenonRegistry *registry = registry_with(PROBE_PATH);
+    struct problem *hashed = problem_new(registry, megabyte_layers[0], 0);
+    struct problem *constant = problem_new(registry, megabyte_layers[1], 1);
+    probe(registry, hashed), probe(registry, constant);
+    tenon_forget_hashed(registry);
+    CU_ASSERT_EQUAL(tenon_cache_bytes(registry) / MEGABYTE, 1);
+    const double pack = probe(registry, hashed).pack;
+    for (int i = 0; i < 5; i++) {
+        skipped_seconds += 200;
+        CU_ASSERT_EQUAL(probe(registry, hashed).pack, pack);
+    }
+    skipped_seconds += 400;
+    CU_ASSERT_EQUAL(tenon_cache_bytes(registry) / MEGABYTE, 1);
+    problem_delete(hashed);
+    problem_delete(constant);
+    tenon_registry_destroy(registry);
+}
+
+static void layers_are_counted_and_share_equal_weights(void) {
+    TenonRegistry *registry = registry_with(PROBE_PATH);
+    tenon_set_cache_limit(registry, 0);
+    TenonLayer *layers[4];
+    const int seeds[] = {1, 1, 2, 1}, before[] = {1, 1, 2, 2}, after[] = {2, 2, 1, 0};
+    for (int i = 0; i < 4; i++) {
+        struct problem *problem = problem_new(registry, megabyte_layers[1], seeds[i]);
+        REQUIRE(tenon_layer_create(registry, "probe", &problem->call, NULL, &layers[i]) == TENON_OK);
+        tenon_forget(registry, NULL);
+        CU_ASSERT_EQUAL(tenon_layer_run(layers[i], &problem->call, NULL), TENON_OK);
+        CU_ASSERT_EQUAL(element_value(&problem->tensors[PROBLEM_MAX_ARGS]->view, 0), probe_sum(problem));
+        CU_ASSERT_EQUAL(tenon_cache_bytes(registry) / MEGABYTE, before[i]);
+        problem_delete(problem);
+    }
+    for (int i = 0; i < 4; i++) {
+        tenon_layer_destroy(layers[i]);
+        CU_ASSERT_EQUAL(tenon_cache_bytes(registry) / MEGABYTE, after[i]);
+    }
+    CU_ASSERT_EQUAL(tenon_cache_bytes(registry), 0);
+    tenon_registry_destroy(registry);
+}
+
+static void the_default_limit_follows_the_memory(void) {
+#if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__) /* A sanitizer maps terabytes. */
+    struct rlimit before;
+    REQUIRE(getrlimit(RLIMIT_AS, &before) == 0);
+    REQUIRE(setrlimit(RLIMIT_AS, &(struct rlimit){400 * MEGABYTE, before.rlim_max}) == 0);
+    TenonRegistry *registry = tenon_registry_create();
+    REQUIRE(setrlimit(RLIMIT_AS, &before) == 0 && tenon_registry_open(registry, PROBE_PATH, NULL) == TENON_OK);
+    struct problem *problems[3];
+    for (int i = 0; i < 3; i++)
+        probe(registry, problems[i] = problem_new(registry, "probe x=1 weight=2 pack=40000000", i));
+    CU_ASSERT_EQUAL(tenon_cache_bytes(registry) / MEGABYTE, 80);
+    for (int i = 0; i < 3; i++) problem_delete(problems[i]);
+    tenon_registry_destroy(registry);
+#endif
 }
 
 /* The second plan is new, though the answers to its calls are remembered. */
@@ -207,5 +337,8 @@ TEST_MAIN(TEST(any_change_of_a_weight_shows), TEST(a_slice_is_hashed_and_its_gap
           TEST(the_same_bytes_in_another_order_are_other_weights), TEST(equal_contents_at_a_new_address_hit),
           TEST(weights_changed_in_place_keep_one_plan), TEST(weights_made_afresh_do_not_pile_up),
           TEST(layers_of_one_shape_all_stay), TEST(nothing_is_cached_unless_reuse_pays),
-          TEST(constants_are_not_read_again_until_forgotten), TEST(the_least_recently_used_go_first),
+          TEST(constants_are_not_read_again_until_forgotten), TEST(a_lower_limit_drops_the_least_recently_used),
+          TEST(a_full_cache_keeps_what_it_has), TEST(a_plan_above_the_limit_is_made_once),
+          TEST(idle_plans_give_way_to_another_model), TEST(hashed_plans_go_on_request_or_when_long_unused),
+          TEST(layers_are_counted_and_share_equal_weights), TEST(the_default_limit_follows_the_memory),
           TEST(every_packed_form_is_counted))

@@ -48,7 +48,7 @@ static void threads_share_a_cache_while_it_evicts(void) {
     tenon_set_cache_limit(registry, 350000);
     on_threads(churn, NULL);
     TenonStat row;
-    CU_ASSERT(tenon_stats(registry, &row, 1) == 2 && row.calls == THREADS * 1500);
+    CU_ASSERT(tenon_stats(registry, &row, 1) >= 2 && row.calls == THREADS * 1500);
     tenon_registry_destroy(registry);
 }
 

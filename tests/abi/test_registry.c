@@ -98,7 +98,7 @@ static void a_layer_owns_its_constants(void) {
     CU_ASSERT_EQUAL_FATAL(tenon_layer_create(registry, "probe", &problem->call, NULL, &layer), TENON_OK);
     buffer_protect(&problem->tensors[1]->buffer, PROT_NONE);
     CU_ASSERT_EQUAL(tenon_layer_run(layer, &problem->call, NULL), TENON_OK);
-    CU_ASSERT(element_value(&problem->tensors[PROBLEM_MAX_ARGS]->view, 0) == sum && tenon_cache_bytes(registry) == 0);
+    CU_ASSERT(element_value(&problem->tensors[PROBLEM_MAX_ARGS]->view, 0) == sum);
     tenon_layer_destroy(layer);
     CU_ASSERT(tenon_layer_create(registry, "gru", &problem->call, NULL, &layer) == TENON_UNSUPPORTED && !layer);
     problem_delete(problem);
@@ -171,7 +171,37 @@ static void statistics_count_runs_and_bound_reasons(void) {
     tenon_registry_destroy(registry);
 }
 
-TEST_MAIN(TEST(a_file_that_is_no_plugin_is_named), TEST(operators_are_found_by_name_and_device),
+static void first_calls_are_counted_apart(void) {
+    TenonRegistry *registry = registry_with(PROBE_PATH);
+    struct problem *plain = problem_new(registry, "probe x=1", 0),
+                   *packed = problem_new(registry, "probe x=1 weight=4", 0);
+    TenonStat all, first;
+    for (int i = 0; i < 5; i++) probe(registry, plain), probe(registry, packed);
+    CU_ASSERT(tenon_stats(registry, &all, 1) == 1 && tenon_first_call_stats(registry, &first, 1) == 1);
+    CU_ASSERT(all.calls == 10 && first.calls == 2 && first.nanoseconds > 0 && first.nanoseconds < all.nanoseconds);
+    tenon_reset_stats(registry);
+    probe(registry, packed);
+    CU_ASSERT_EQUAL(tenon_first_call_stats(registry, NULL, 0), 0);
+    problem_delete(plain);
+    problem_delete(packed);
+    tenon_registry_destroy(registry);
+}
+
+static void lasting_notes_outlast_a_reset_until_they_end(void) {
+    TenonRegistry *registry = registry_with(PROBE_PATH);
+    const char owners[2] = {0};
+    TenonStat row;
+    for (int i = 0; i < 3; i++) tenon_note_lasting(registry, &owners[i % 2], "node", "why");
+    tenon_reset_stats(registry);
+    tenon_end_notes(registry, &owners[0]);
+    CU_ASSERT(tenon_stats(registry, &row, 1) == 1 && row.calls == 3 && strcmp(row.reason, "why") == 0);
+    tenon_reset_stats(registry);
+    CU_ASSERT(tenon_stats(registry, &row, 1) == 1 && row.calls == 1);
+    tenon_registry_destroy(registry);
+}
+
+TEST_MAIN(TEST(first_calls_are_counted_apart), TEST(lasting_notes_outlast_a_reset_until_they_end),
+          TEST(a_file_that_is_no_plugin_is_named), TEST(operators_are_found_by_name_and_device),
           TEST(the_next_plugin_gets_what_one_declines), TEST(a_malformed_call_gets_a_message),
           TEST(a_context_may_have_any_size), TEST(a_layer_owns_its_constants),
           TEST(threads_and_workspace_are_the_hosts_if_it_has_them), TEST(each_call_gets_its_own_needs),

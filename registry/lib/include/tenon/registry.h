@@ -56,10 +56,14 @@ TenonStatus tenon_run(TenonRegistry *registry, const char *name, const TenonCall
 /* Drops the cached plans that hold the input whose first element is at `data`; NULL drops them all. */
 void tenon_forget(TenonRegistry *registry, const void *data);
 
-/* Sets the most bytes that cached plans may hold. The least recently used go first. */
+/* Drops the cached plans that were found by a hash. They also go by themselves after five minutes unused. */
+void tenon_forget_hashed(TenonRegistry *registry);
+
+/* Sets the most bytes that plans may hold: by default a quarter of the memory that the process may use. At the limit
+ * the cached plans stay, and other weights are read in place or packed by each call. */
 void tenon_set_cache_limit(TenonRegistry *registry, size_t bytes);
 
-/* What the cached plans hold now. */
+/* What the plans hold now, those of layers included. */
 size_t tenon_cache_bytes(TenonRegistry *registry);
 
 /* ---- The library's own threads, which all registries share ---- */
@@ -78,7 +82,8 @@ void tenon_parallel_for(void *pool, int64_t count, TenonTask task, void *closure
 typedef struct TenonLayer TenonLayer;
 
 /* Copies the inputs marked TENON_ARG_CONSTANT, which the host may then free. The other inputs may have
- * unknown dimensions. A layer is outside the cache and its limit. */
+ * unknown dimensions. Layers with equal constants share one plan. It counts towards the cache's limit, but is never
+ * refused or dropped. */
 TenonStatus tenon_layer_create(TenonRegistry *registry, const char *name, const TenonCall *call,
                                const TenonContext *context, TenonLayer **layer);
 
@@ -99,10 +104,18 @@ typedef struct TenonStat {
 /* Copies up to `capacity` rows, and returns how many there are. */
 size_t tenon_stats(TenonRegistry *registry, TenonStat *rows, size_t capacity);
 
+/* As tenon_stats, of the first calls alone: an operator's very first, and those that made a plan or added to it. */
+size_t tenon_first_call_stats(TenonRegistry *registry, TenonStat *rows, size_t capacity);
+
 void tenon_reset_stats(TenonRegistry *registry);
 
 /* Counts, and logs under TENON_VERBOSE=1, a call that the host declined before it reached a plugin. */
 void tenon_note_declined(TenonRegistry *registry, const char *name, const char *reason);
+
+/* The same for a choice that a host makes once, as for a session. It outlasts tenon_reset_stats until tenon_end_notes
+ * is given the same `owner`, which is any address. */
+void tenon_note_lasting(TenonRegistry *registry, const void *owner, const char *name, const char *reason);
+void tenon_end_notes(TenonRegistry *registry, const void *owner);
 
 #pragma GCC visibility pop
 #ifdef __cplusplus
