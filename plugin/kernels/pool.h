@@ -42,7 +42,8 @@ struct pool_tile {
     struct pool_group group;
     struct pool_axis axes[3];
     struct span rows, columns;
-    bool count_padding; /* these two as in struct pooling */
+    bool depth_is_batch; /* the first axis leads through images, so indices do not count it */
+    bool count_padding;  /* these two as in struct pooling */
     int64_t divisor;
 };
 
@@ -88,7 +89,14 @@ struct sweep {
 
 enum action { STORE, ADD, GATHER };
 
-enum { MAX_SPREAD_TAPS = 16 };
+enum { MAX_SPREAD_TAPS = 16, MAX_TINY_VALUES = 128 };
+
+/* Some images of at most MAX_TINY_VALUES pooled values each, of which `group` is all of the first. */
+struct tiny_images {
+    struct pool_group group;
+    int64_t count, pooled_cells, full_cells;
+    int64_t full_step, pooled_step, index_step; /* from one image to the next, in bytes */
+};
 
 struct indexed_kernels {
     /* Takes the pooled cells in order. A scatter keeps a front of zeros just ahead, so that the two meet in cache.
@@ -100,6 +108,9 @@ struct indexed_kernels {
      * padding, and at most MAX_SPREAD_TAPS taps. Values are of 2 or 4 bytes, indices fit in 31 bits, and each tensor is
      * contiguous along channels or else along rows. Returns false if an index was outside its window. */
     bool (*spread)(const struct pool_tile *tile, bool along_channels, bool add);
+    /* Does all of `follow` and `finish`, for images that would not repay their set-up. Returns false if an index was
+     * outside its plane. */
+    bool (*follow_tiny)(const struct tiny_images *images, enum action action);
 };
 DECLARE_KERNELS(indexed)
 

@@ -182,32 +182,39 @@ VECTOR_KERNEL(rows, rows_body, false)
 
 /* ---- One cell at a time ---- */
 
-INLINE double unpool_cell(const struct pool_tile *t, enum dtype dtype, const struct span windows[3], int64_t channel) {
-    double sum = 0;
-    for (int64_t d = windows[0].first; d < windows[0].first + windows[0].count; d++) {
-        for (int64_t h = windows[1].first; h < windows[1].first + windows[1].count; h++) {
-            const double outer = factor(t, 0, d) * factor(t, 1, h);
-            for (int64_t w = windows[2].first; w < windows[2].first + windows[2].count; w++)
-                sum += scalar_load(dtype, cell_at(&t->group.pooled, channel, d, h, w)) / (outer * factor(t, 2, w));
-        }
+/* Adds one row of windows to a row of cells. `outer` is their divisors' factor for the first two axes. */
+INLINE void add_shares(const struct pool_tile *t, const enum dtype dtype, const char *values, double outer,
+                       struct span windows, double sums[MAX_ROW_CELLS]) {
+    const struct pool_axis *axis = &t->axes[2];
+    int64_t start = windows.first * axis->stride - axis->pad - t->columns.first;
+    for (int64_t w = windows.first; w < windows.first + windows.count; w++, start += axis->stride) {
+        const double share = scalar_load(dtype, values + w * t->group.pooled.step[2]) / (outer * factor(t, 2, w));
+        const int64_t end = min64(start + axis->kernel, t->columns.count);
+        for (int64_t cell = max64(start, 0); cell < end; cell++) sums[cell] += share;
     }
-    return sum;
 }
 
 INLINE void cells_body(const struct pool_tile *t, const enum dtype dtype) {
-    struct span columns[MAX_ROW_CELLS];
-    find_windows(t, columns);
+    const struct span last = cell_windows(&t->axes[2], t->columns.first + t->columns.count - 1);
+    const int64_t first = cell_windows(&t->axes[2], t->columns.first).first;
+    const struct span along = {first, last.first + last.count - first};
+    double sums[MAX_ROW_CELLS];
     for (int64_t c = 0; c < t->group.channels; c++) {
         struct done done = {0};
         for (struct row row = first_row(t->rows, t->axes[1].full); row.left > 0; next_row(&row)) {
             char *y = cell_at(&t->group.full, c, row.d, row.h, t->columns.first);
             if (copy_row(t, row, y, 1, &done)) continue;
-            for (int64_t w = 0; w < t->columns.count;) {
-                const double sum =
-                    unpool_cell(t, dtype, (struct span[]){done.windows[0], done.windows[1], columns[w]}, c);
-                for (const int64_t end = w + run_length(t, columns, w); w < end; w++)
-                    scalar_store(dtype, y + w * t->group.full.step[2], sum);
-            }
+            memset(sums, 0, t->columns.count * sizeof *sums);
+            const struct span *windows = done.windows;
+            for (int64_t d = windows[0].first; d < windows[0].first + windows[0].count; d++)
+                for (int64_t h = windows[1].first; h < windows[1].first + windows[1].count; h++)
+                    add_shares(t, dtype, cell_at(&t->group.pooled, c, d, h, 0), factor(t, 0, d) * factor(t, 1, h),
+                               along, sums);
+            if (dtype == DTYPE_F64 && t->group.full.step[2] == sizeof *sums)
+                memcpy(y, sums, t->columns.count * sizeof *sums);
+            else
+                for (int64_t w = 0; w < t->columns.count; w++)
+                    scalar_store(dtype, y + w * t->group.full.step[2], sums[w]);
         }
     }
 }

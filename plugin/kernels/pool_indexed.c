@@ -204,6 +204,66 @@ static void follow(const struct pool_group *g, struct span cells, struct sweep *
     else follow_as(&s, sweep, GATHER);
 }
 
+/* ---- Many tiny images ---- */
+
+static void zero_images(const struct tiny_images *images) {
+    struct pool_group g = images->group;
+    const int64_t item = item_bytes(g.dtype), bytes = g.channels * images->full_cells * item;
+    const bool dense = has_channels_last(&g)
+                           ? g.full.channel == item && (images->full_cells == 1 || g.full.step[2] == g.channels * item)
+                           : g.full.step[2] == item && (g.channels == 1 || g.full.channel == images->full_cells * item);
+    if (dense && images->full_step == bytes) {
+        memset(g.full.data, 0, images->count * bytes);
+        return;
+    }
+    for (int64_t i = 0; i < images->count; i++, g.full.data += images->full_step) zero_cells(&g, 0, images->full_cells);
+}
+
+/* The inner loop runs through the images, so it is long and has constant steps whatever their shape and layout. */
+INLINE bool follow_images(const struct tiny_images *given, const enum action action, const enum dtype dtype,
+                          const int index_bytes) {
+    const struct tiny_images images = *given;
+    const struct pool_group *g = &images.group;
+    bool inside = true;
+    for (int64_t c = 0; c < g->channels; c++) {
+        for (int64_t at = 0; at < images.pooled_cells; at++) {
+            const char *index = cell_at(&g->indices, c, 0, 0, at);
+            char *pooled = cell_at(&g->pooled, c, 0, 0, at), *full = cell_at(&g->full, c, 0, 0, 0);
+            uint64_t base = g->base + c * g->base_step;
+            for (int64_t i = 0; i < images.count; i++) {
+                const uint64_t cell = (index_bytes == 8 ? *(const int64_t *)index : *(const int32_t *)index) - base;
+                if (cell < (uint64_t)images.full_cells)
+                    act(action, dtype, full + (int64_t)cell * g->full.step[2], pooled);
+                else inside = false;
+                index += images.index_step;
+                pooled += images.pooled_step;
+                full += images.full_step;
+                base += g->channels * g->base_step;
+            }
+        }
+    }
+    return inside;
+}
+
+INLINE bool follow_images_of(const struct tiny_images *images, const enum action action, const enum dtype dtype) {
+    if (images->group.index_bytes == 8) return follow_images(images, action, dtype, 8);
+    return follow_images(images, action, dtype, 4);
+}
+
+INLINE bool follow_images_as(const struct tiny_images *images, const enum action action) {
+    const enum dtype dtype = images->group.dtype;
+    if (dtype == DTYPE_F32) return follow_images_of(images, action, DTYPE_F32);
+    if (dtype == DTYPE_F64) return follow_images_of(images, action, DTYPE_F64);
+    if (dtype == DTYPE_F16 && action == ADD) return follow_images_of(images, action, DTYPE_F16);
+    return follow_images_of(images, action, DTYPE_BF16);
+}
+
+static bool follow_tiny(const struct tiny_images *images, enum action action) {
+    if (action == GATHER) return follow_images_as(images, GATHER);
+    zero_images(images);
+    return action == STORE ? follow_images_as(images, STORE) : follow_images_as(images, ADD);
+}
+
 /* ---- Indices that stay in windows which tile the output ---- */
 
 /* The cells of a window that one vector of values is offered to, as steps from the first. */
@@ -368,4 +428,4 @@ static bool spread(const struct pool_tile *t, bool along_channels, bool add) {
     return along_channels ? spread_body(t, 2, true, add) : spread_body(t, 2, false, add);
 }
 
-const struct indexed_kernels KERNEL_TABLE(indexed) = {follow, finish, spread};
+const struct indexed_kernels KERNEL_TABLE(indexed) = {follow, finish, spread, follow_tiny};

@@ -1,5 +1,4 @@
-/* Max-pooling. A window's winner is its first largest value in row-major order, or its last NaN. The vector kernels
- * only notice NaN, and leave the windows that may hold one to the scalar code. */
+/* Max-pooling. A window's winner is its first largest value in row-major order, or its last NaN. */
 #include "plugin/kernels/pool_common.h"
 #include "plugin/kernels/vec_weave.h"
 
@@ -18,7 +17,7 @@ INLINE struct taps taps_of_rows(const struct pool_tile *t, int64_t channel, stru
     const struct pool_axis *axes = t->axes;
     const struct span d = window_cells(&axes[0], row.d), h = window_cells(&axes[1], row.h);
     struct taps taps = {.data = cell_at(&t->group.full, channel, d.first, h.first, 0),
-                        .cell = (d.first * axes[1].full + h.first) * axes[2].full,
+                        .cell = ((t->depth_is_batch ? 0 : d.first * axes[1].full) + h.first) * axes[2].full,
                         .count = {d.count, h.count}};
     int64_t cells = 1;
     UNROLL
@@ -109,39 +108,36 @@ SCALAR_KERNEL(cells, cells_body)
 
 /* ---- What the vector kernels share ---- */
 
-/* In each lane, the largest value so far and its cell, and a sum that any NaN would have reached. */
+/* In each lane, the winner so far and its cell. */
 struct best {
-    vec value, sum;
+    vec value;
     ivec cell;
 };
 
 INLINE struct best none_yet(ivec cell) {
-    return (struct best){.value = vec_splat(-INFINITY), .cell = cell};
+    return (struct best){vec_splat(-INFINITY), cell};
+}
+
+INLINE void take(struct best *best, ivec wins, vec value, ivec cell) {
+    best->cell = (ivec)bits_select(wins, (uvec)cell, (uvec)best->cell);
+    best->value = (vec)bits_select(wins, (uvec)value, (uvec)best->value);
 }
 
 INLINE void consider(struct best *best, vec value, int64_t cell) {
 #if LANES == 16
-    const __mmask16 wins = _mm512_cmp_ps_mask(value, best->value, _CMP_GT_OQ);
-    best->cell = (ivec)_mm512_mask_set1_epi32((__m512i)best->cell, wins, (int32_t)cell);
+    const __mmask16 is_number = _mm512_cmp_ps_mask(value, value, _CMP_ORD_Q);
+    const __mmask16 loses = _mm512_mask_cmp_ps_mask(is_number, value, best->value, _CMP_NGT_UQ);
+    best->cell = (ivec)_mm512_mask_blend_epi32(loses, (__m512i)ivec_splat(cell), (__m512i)best->cell);
+    best->value = _mm512_mask_blend_ps(loses, value, best->value);
 #else
-    best->cell = (ivec)bits_select(value > best->value, (uvec)ivec_splat(cell), (uvec)best->cell);
+    take(best, (value > best->value) | vec_is_nan(value), value, ivec_splat(cell));
 #endif
-    best->value = vec_at_least(best->value, value);
-    best->sum += value;
 }
 
-/* For f64, each cell takes a whole lane, and `sum` is the lanes that were NaN: to f32 those bits are NaN too. */
+/* For f64, where each cell takes a whole lane too. */
 INLINE void consider_wide(struct best *best, vec value, int64_t cell) {
-    const ivec wins = (ivec)((wide_vec)value > (wide_vec)best->value);
-    best->cell = (ivec)vec_select(wins, (vec)((wide_ivec){0} + cell), (vec)best->cell);
-    best->value = vec_select(wins, value, best->value);
     const wide_ivec is_nan = (wide_vec)value != (wide_vec)value; /* NOLINT(misc-redundant-expression) */
-    best->sum = (vec)((wide_ivec)best->sum | is_nan);
-}
-
-/* A tile with NaN in it is done again. Infinities of both signs, or padding and an infinity, cost that time too. */
-INLINE void redo_if_nan(const struct pool_tile *t, vec sum) {
-    if (vec_any(vec_is_nan(sum))) cells(t);
+    take(best, (ivec)(((wide_vec)value > (wide_vec)best->value) | is_nan), value, (ivec)((wide_ivec){0} + cell));
 }
 
 /* How far to prefetch: along the row for the next windows, but in a tall one down its own rows. */
@@ -223,8 +219,8 @@ INLINE void store_wide(struct results *to, struct best best, int64_t first_cell,
 
 enum { MOST_VECTORS = REGISTERS / 8 };
 
-/* The last of the vectors has `last` lanes. Returns their sum. */
-INLINE vec pool_channels(struct taps *taps, struct results *to, const enum dtype dtype, const int vectors, int last) {
+/* The last of the vectors has `last` lanes. */
+INLINE void pool_channels(struct taps *taps, struct results *to, const enum dtype dtype, const int vectors, int last) {
     const int lanes = lanes_of(dtype), bytes = lanes * item_bytes(dtype);
     struct best best[MOST_VECTORS];
     UNROLL
@@ -248,22 +244,18 @@ INLINE vec pool_channels(struct taps *taps, struct results *to, const enum dtype
             cell += taps->cell_step[2];
         } while (--left > 0);
     } while (next_line(taps, &line));
-    vec sum = {0};
     UNROLL
     for (int v = 0; v < vectors; v++) {
         const int n = v < vectors - 1 ? lanes : last;
         if (dtype == DTYPE_F64) store_wide(to, best[v], taps->cell, n);
         else
             store_best(to, dtype, (struct best){.value = best[v].value, .cell = best[v].cell + (int32_t)taps->cell}, n);
-        sum += best[v].sum;
     }
     taps->data += vectors * bytes;
-    return sum;
 }
 
 INLINE void channels_body(const struct pool_tile *t, const enum dtype dtype) {
     const int lanes = lanes_of(dtype);
-    vec sum = {0};
     for (struct row row = first_row(t->rows, t->axes[1].pooled); row.left > 0; next_row(&row)) {
         const struct taps rows = taps_of_rows(t, 0, row);
         for (int64_t w = t->columns.first; w < t->columns.first + t->columns.count; w++) {
@@ -271,13 +263,12 @@ INLINE void channels_body(const struct pool_tile *t, const enum dtype dtype) {
             struct results to = results_at(&t->group, (struct place){0, row, w}, true);
             int64_t left = t->group.channels;
             for (; left >= MOST_VECTORS * lanes; left -= MOST_VECTORS * lanes)
-                sum += pool_channels(&taps, &to, dtype, MOST_VECTORS, lanes);
+                pool_channels(&taps, &to, dtype, MOST_VECTORS, lanes);
             for (; left > lanes; left -= 2 * lanes)
-                sum += pool_channels(&taps, &to, dtype, 2, (int)min64(left - lanes, lanes));
-            if (left > 0) sum += pool_channels(&taps, &to, dtype, 1, (int)left);
+                pool_channels(&taps, &to, dtype, 2, (int)min64(left - lanes, lanes));
+            if (left > 0) pool_channels(&taps, &to, dtype, 1, (int)left);
         }
     }
-    redo_if_nan(t, sum);
 }
 VECTOR_KERNEL(channels, channels_body, true)
 
@@ -327,7 +318,6 @@ INLINE struct best pool_windows(const struct taps *rows, const enum dtype dtype,
 
 /* With `tiled`, the kernel is the stride and there is no dilation. */
 INLINE void pool_rows(const struct pool_tile *t, const enum dtype dtype, const int stride, const bool tiled) {
-    vec sum = {0};
     for (int64_t c = 0; c < t->group.channels; c++) {
         for (struct row row = first_row(t->rows, t->axes[1].pooled); row.left > 0; next_row(&row)) {
             const struct taps rows = taps_of_rows(t, c, row);
@@ -337,11 +327,9 @@ INLINE void pool_rows(const struct pool_tile *t, const enum dtype dtype, const i
                 const struct best best = pool_windows(&rows, dtype, &t->axes[2], start, stride, tiled);
                 if (left >= LANES) store_best(&to, dtype, best, LANES);
                 else store_best(&to, dtype, best, (int)left);
-                sum += best.sum;
             }
         }
     }
-    redo_if_nan(t, sum);
 }
 
 INLINE void rows_body(const struct pool_tile *t, const enum dtype dtype) {
@@ -373,7 +361,14 @@ INLINE void store_winner(const struct pool_group *g, const enum dtype dtype, str
     store_cell(g, dtype, at, ((vec)(((uvec)most & INT32_MAX) | key << 31))[0], key[0] >> 1);
 }
 
-INLINE vec pool_window(const struct pool_tile *t, const enum dtype dtype, const struct taps *taps, struct place at) {
+INLINE void store_last_nan(const struct pool_group *g, const enum dtype dtype, struct place at, struct best best) {
+    const ivec cells = best.cell | ~vec_is_nan(best.value);
+    int last = 0;
+    for (int lane = 1; lane < LANES; lane++) last = cells[lane] > cells[last] ? lane : last;
+    store_cell(g, dtype, at, best.value[last], cells[last]);
+}
+
+INLINE void pool_window(const struct pool_tile *t, const enum dtype dtype, const struct taps *taps, struct place at) {
     struct best best = none_yet(ivec_splat(0));
     struct line line = {.data = taps->data};
     const int64_t step = LANES * item_bytes(dtype), whole = taps->count[2] / LANES * LANES;
@@ -390,22 +385,20 @@ INLINE vec pool_window(const struct pool_tile *t, const enum dtype dtype, const 
         }
     } while (next_line(taps, &line));
     best.cell += vec_lane_numbers() + (int32_t)taps->cell;
-    store_winner(&t->group, dtype, at, best);
-    return best.sum;
+    if (vec_any(vec_is_nan(best.value))) store_last_nan(&t->group, dtype, at, best);
+    else store_winner(&t->group, dtype, at, best);
 }
 
 INLINE void windows_body(const struct pool_tile *t, const enum dtype dtype) {
-    vec sum = {0};
     for (int64_t c = 0; c < t->group.channels; c++) {
         for (struct row row = first_row(t->rows, t->axes[1].pooled); row.left > 0; next_row(&row)) {
             const struct taps rows = taps_of_rows(t, c, row);
             for (int64_t w = t->columns.first; w < t->columns.first + t->columns.count; w++) {
                 const struct taps taps = narrow_taps(t, rows, w);
-                sum += pool_window(t, dtype, &taps, (struct place){c, row, w});
+                pool_window(t, dtype, &taps, (struct place){c, row, w});
             }
         }
     }
-    redo_if_nan(t, sum);
 }
 VECTOR_KERNEL(windows, windows_body, false)
 

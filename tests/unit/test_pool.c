@@ -67,12 +67,13 @@ static void random_axis(struct problem *p, int a, int64_t longest, bool dilates)
     } while (!place_windows(p, a));
 }
 
-/* A large one is enough work for several threads, tiles and bands. */
+/* A large one is enough work for several threads, tiles and bands. Some others are many tiny images. */
 static struct problem random_problem(bool large, bool dilates) {
+    const bool tiny = !large && one_in(5);
     static const int64_t channels[] = {1, 2, 3, 8, 9, 16, 20, 33, 50, 64, 70};
     for (;;) {
         struct problem p = {.rank = (int)random_int(1, 3),
-                            .batch = random_int(1, 3),
+                            .batch = tiny ? random_int(8, 300) : random_int(1, 3),
                             .channels = channels[random_int(0, COUNT_OF(channels) - 1)],
                             .ceil_mode = one_in(3),
                             .whole_tensor = one_in(3),
@@ -81,7 +82,8 @@ static struct problem random_problem(bool large, bool dilates) {
                             .layout = one_in(2) ? (enum layout)one_in(2) : random_layout()};
         for (int a = 0; a < 3; a++) {
             p.full[a] = p.pooled[a] = p.kernel[a] = p.stride[a] = p.dilation[a] = 1;
-            if (a >= 3 - p.rank) random_axis(&p, a, (a == 2 ? 80 : 9) * (large ? p.rank == 1 ? 80 : 4 : 1), dilates);
+            const int64_t longest = (a == 2 ? 80 : 9) * (large ? p.rank == 1 ? 80 : 4 : 1);
+            if (a >= 3 - p.rank) random_axis(&p, a, tiny ? 5 : longest, dilates);
         }
         const int64_t cells = planes(&p) * product(p.full), taps = planes(&p) * product(p.pooled) * product(p.kernel);
         if (large ? cells > 60000 && cells < 120000 && taps < 300000 : cells < 5000 && taps < 20000) return p;
@@ -337,7 +339,7 @@ static void max_unpool_keeps_the_last_duplicate(void) {
     CU_ASSERT(gives(&backward, (double[]){30, 20, 30, 40}, 0));
 }
 
-/* In scratch they follow 27 indices of 4 bytes. A NaN makes the scalar kernel store there, which UBSan watches. */
+/* In scratch they follow 27 indices of 4 bytes, where UBSan watches. */
 static void staged_doubles_are_aligned(void) {
     struct tensor *x = tensor_new(F64, SHAPE(1, 9, 6), ROW_MAJOR), *y = tensor_random(F64, SHAPE(1, 9, 3), ROW_MAJOR);
     struct test_call call = {

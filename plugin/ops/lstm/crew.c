@@ -52,11 +52,13 @@ static void run_tile(const struct sweep *s, int64_t tile, void *scratch) {
     s->fn(s->loop, &patch, scratch);
 }
 
-/* Claims half of what is left of one worker's range until nothing is, and counts what it ran as done. */
-static void drain(const struct worker *worker, const struct sweep *s, int owner) {
+/* Claims half of what is left of one worker's range until nothing is, and counts what it ran as done. Returns whether
+ * others had claimed all of its tiles. */
+static bool drain(const struct worker *worker, const struct sweep *s, int owner) {
     struct crew *crew = worker->crew;
     const int64_t first = ceil_div(s->count * owner, crew->workers);
     const int64_t end = ceil_div(s->count * (owner + 1), crew->workers);
+    if (first == end) return false;
     _Atomic int64_t *claimed = &crew->claimed[owner].value;
     int64_t ran = 0;
     for (;;) {
@@ -71,6 +73,7 @@ static void drain(const struct worker *worker, const struct sweep *s, int owner)
         ran += to - from;
     }
     if (ran) atomic_fetch_add_explicit(&crew->done.value, ran, memory_order_release);
+    return ran == 0;
 }
 
 static bool is_done(const struct worker *worker) {
@@ -84,7 +87,8 @@ static void relax(void) {
 }
 
 void crew_for(struct worker *worker, struct grid grid, patch_fn fn, const void *loop) {
-    enum { SPINS_BEFORE_YIELDING = 2048 }; /* A long wait suggests more threads than cores. */
+    /* A wait of microseconds suggests that somebody has too much to do, and a longer one more threads than cores. */
+    enum { SPINS_BEFORE_HELPING = 128, SPINS_BEFORE_YIELDING = 2048 };
     const int64_t row_tiles = ceil_div(grid.rows, grid.height), count = row_tiles * ceil_div(grid.columns, grid.width);
     const struct sweep sweep = {grid, worker->tiles, count, row_tiles, fn, loop};
     if (!worker->crew) {
@@ -94,10 +98,14 @@ void crew_for(struct worker *worker, struct grid grid, patch_fn fn, const void *
     }
     const int workers = worker->crew->workers;
     worker->tiles += count;
-    drain(worker, &sweep, worker->index);
-    for (int64_t turn = 1; !is_done(worker); turn++) {
-        if (turn < workers) drain(worker, &sweep, (int)((worker->index + turn) % workers));
-        else if (turn < SPINS_BEFORE_YIELDING) relax();
+    /* Whoever runs tiles of one range goes on to the next, so every range is reached even if its owner never starts.
+     * With all at work, each reads two counters. Reading everybody's would cost more than a short step. */
+    int turn = 0;
+    while (turn < workers && !is_done(worker))
+        if (drain(worker, &sweep, (worker->index + turn++) % workers)) break;
+    for (int64_t spins = 0; !is_done(worker); spins++) {
+        if (spins >= SPINS_BEFORE_HELPING && turn < workers) drain(worker, &sweep, (worker->index + turn++) % workers);
+        else if (spins < SPINS_BEFORE_YIELDING) relax();
         else sched_yield();
     }
 }

@@ -1,6 +1,6 @@
 /* Many short parallel loops inside one of the host's. A step of an LSTM can take a microsecond, which is less than
  * some hosts need to wake their pool, so workers stay and each follows the same script of loops. One only ever waits
- * for tiles that a running worker has claimed, so the host may start them late or one after the other. */
+ * for workers that have started, so the host may start them late or one after the other. */
 #ifndef TENON_LSTM_CREW_H
 #define TENON_LSTM_CREW_H
 

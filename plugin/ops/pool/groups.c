@@ -1,6 +1,6 @@
 #include "plugin/ops/pool/groups.h"
 
-enum { ENOUGH_TILES = 64, VECTOR_CHANNELS = 64 };
+enum { ENOUGH_TILES = 64, VECTOR_CHANNELS = 64, MOST_CHANNELS = 2048 };
 
 /* The kernels read the step of an axis of size 1 too, so it gets one that looks contiguous. */
 static struct view tidy(const struct view *tensor) {
@@ -16,6 +16,35 @@ void groups_set_tensors(struct groups *groups, const struct view *full, const st
     groups->tensors[FULL] = tidy(full);
     groups->tensors[POOLED] = tidy(pooled);
     groups->tensors[INDICES] = tidy(indices);
+}
+
+bool groups_fold_batch_into_channels(struct groups *groups) {
+    struct pooling *p = &groups->pooling;
+    for (const struct view *v = groups->tensors; v < groups->tensors + POOL_TENSORS; v++)
+        if (v->present && (v->block > 1 || (p->channels > 1 && v->stride[0] != p->channels * v->stride[1])))
+            return false;
+    for (struct view *v = groups->tensors; v < groups->tensors + POOL_TENSORS; v++) {
+        v->stride[1] = v->stride[0] / p->channels;
+        v->shape[1] *= v->shape[0];
+        v->shape[0] = 1;
+    }
+    p->channels *= p->batch;
+    p->batch = 1;
+    return true;
+}
+
+void groups_fold_batch_into_depth(struct groups *groups) {
+    struct pooling *p = &groups->pooling;
+    for (struct view *v = groups->tensors; v < groups->tensors + POOL_TENSORS; v++) {
+        v->stride[2] = v->stride[0];
+        v->shape[2] = v->shape[0];
+        v->shape[0] = 1;
+    }
+    p->axes[0].full = p->axes[0].pooled = p->batch;
+    p->full_cells *= p->batch;
+    p->pooled_cells *= p->batch;
+    p->batch = 1;
+    groups->depth_is_batch = true;
 }
 
 void groups_set_width(struct groups *groups, int64_t width) {
@@ -65,7 +94,7 @@ int64_t plane_bytes(const struct groups *groups) {
 int64_t tile_width(const struct groups *groups, int tensor, bool along_channels) {
     const int64_t *shape = groups->tensors[tensor].shape, planes = max64(TILE_BYTES / plane_bytes(groups), 1);
     if (!along_channels) return planes > 16 ? planes / 16 * 16 : planes;
-    return shape[0] * shape[2] * shape[3] * shape[4] < ENOUGH_TILES ? VECTOR_CHANNELS : shape[1];
+    return shape[0] * shape[2] * shape[3] * shape[4] < ENOUGH_TILES ? VECTOR_CHANNELS : min64(shape[1], MOST_CHANNELS);
 }
 
 struct tiling cut_tiles(struct groups *groups, int tensor, int64_t width, int64_t most_columns) {
@@ -92,6 +121,7 @@ struct pool_tile tile_at(const struct groups *groups, const struct tiling *t, in
                               .axes = {p->axes[0], p->axes[1], p->axes[2]},
                               .rows = {row, min64(t->tile_rows, t->rows - row)},
                               .columns = {column, min64(t->tile_columns, t->columns - column)},
+                              .depth_is_batch = groups->depth_is_batch,
                               .count_padding = p->count_padding,
                               .divisor = p->divisor};
 }

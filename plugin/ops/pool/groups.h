@@ -14,11 +14,17 @@ struct groups {
     struct view tensors[POOL_TENSORS]; /* of 5 dimensions */
     int64_t width;                     /* channels in a group, and what is left in an image's last */
     int64_t per_image;
+    bool depth_is_batch;
 };
 
 /* `indices` may be NULL. */
 void groups_set_tensors(struct groups *groups, const struct view *full, const struct view *pooled,
                         const struct view *indices);
+
+/* These make one image of the batch, so that a tile can hold many small ones. The first returns whether the strides
+ * allow it. The second is for 1D and 2D pools, whose indices count within a plane. */
+bool groups_fold_batch_into_channels(struct groups *groups);
+void groups_fold_batch_into_depth(struct groups *groups);
 
 /* At most `width` channels, and never across the end of any tensor's block. */
 void groups_set_width(struct groups *groups, int64_t width);
@@ -37,7 +43,7 @@ struct tiling {
     int64_t row_tiles, column_tiles, count;
 };
 
-/* The channels in a tile of `tensor`. A kernel that runs along them gets all, if that leaves enough tiles. */
+/* The channels in a tile of `tensor`. A kernel that runs along them gets many, if that leaves enough tiles. */
 int64_t tile_width(const struct groups *groups, int tensor, bool along_channels);
 
 /* Sets the groups' width too. */

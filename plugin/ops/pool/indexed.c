@@ -12,6 +12,7 @@
 #include <string.h>
 
 enum { MIXED_WIDTH = 16, PACK_ELEMENTS = 2048 };
+enum { TINY_TILE_BYTES = 1 << 14, LEAST_TINY_IMAGES = 8 }; /* A tile of tiny images stays in L1. */
 enum { BALANCED_GROUPS = 8 }; /* for each worker: so many share out well enough without bands */
 
 struct job {
@@ -21,6 +22,7 @@ struct job {
     bool copied[POOL_TENSORS]; /* whether it is replaced by a flat copy in the workspace */
     int64_t count, per_tile;   /* of groups */
     int64_t bands;
+    int64_t tiny_images;                           /* in a tile, or 0 if they are not that small */
     bool zeroed;                                   /* the full tensor, ahead of the scatter */
     int64_t slices, slice_cells, full_slice_cells; /* along the outermost pooled axis that is longer than 1 */
     struct sweep *sweeps;                          /* of each band of each group, if there are several */
@@ -68,17 +70,28 @@ static void cut_bands(const struct call *call, struct job *job) {
     int a = 0;
     while (a < 2 && p->axes[a].pooled == 1) a++;
     job->slices = p->axes[a].pooled;
+    const int64_t overlap = p->axes[a].full % max64(job->slices, 1); /* of windows, as far as the shapes show it */
     job->slice_cells = job->full_slice_cells = 1;
     for (a++; a < 3; a++) {
         job->slice_cells *= p->axes[a].pooled;
         job->full_slice_cells *= p->axes[a].full;
     }
-    /* Placing and joining bands goes through a slice of each one index at a time, which takes as long as several. */
+    /* Placing and joining bands goes through a slice of each, and those that overlap the band before, one index at a
+     * time. Each of those takes as long as several others. */
+    enum { SLOW_SLICE_COST = 6 };
     const double idle = (double)round_up(job->count, call->workers) / (double)job->count - 1;
-    const bool balanced =
-        job->zeroed || idle * (double)job->slices <= 6 || job->count >= BALANCED_GROUPS * call->workers;
+    const bool balanced = job->zeroed || idle * (double)job->slices <= SLOW_SLICE_COST * (double)(1 + overlap) ||
+                          job->count >= BALANCED_GROUPS * call->workers;
     job->bands = balanced || p->pooled_cells == 0 ? 1 : min64(call->workers, job->slices);
     job->per_tile = job->bands > 1 ? 1 : ceil_div(TILE_BYTES, job->groups.width * touched_bytes(job));
+}
+
+/* A group is of one image, and takes about as long to set up as a hundred values take to move. */
+static int64_t count_tiny_images(const struct job *job) {
+    const struct pooling *p = &job->groups.pooling;
+    if (job->groups.per_image > 1 || p->channels * p->pooled_cells > MAX_TINY_VALUES) return 0;
+    const int64_t images = min64(TINY_TILE_BYTES / max64(p->channels * touched_bytes(job), 1), p->batch);
+    return images < LEAST_TINY_IMAGES ? 0 : images;
 }
 
 static bool schedule(struct call *call, struct job *job, enum action action) {
@@ -96,7 +109,8 @@ static bool schedule(struct call *call, struct job *job, enum action action) {
     const int64_t planes = max64(TILE_BYTES / 2 / max64(touched_bytes(job), 1), mixed ? MIXED_WIDTH : 1);
     groups_set_width(&job->groups, min64(channels_last ? p->channels : planes, PACK_ELEMENTS));
     job->count = p->batch * job->groups.per_image;
-    call->algorithm = channels_last ? "channels" : "planes";
+    job->tiny_images = count_tiny_images(job);
+    call->algorithm = job->tiny_images ? "images" : channels_last ? "channels" : "planes";
     call->max_workers = workers_for_bytes(p->batch * p->channels * touched_bytes(job));
     /* The workers' scratch is used as one table, of a sweep for each band of each group. */
     call->worker_bytes = min64(job->count, BALANCED_GROUPS * MAX_WORKERS) * sizeof(struct sweep);
@@ -155,6 +169,22 @@ static void run_groups(void *memory, int64_t tile, void *scratch) {
         const struct pool_group group = group_at(&job->groups, number);
         sweep_plane(job, &group, (struct span){0, job->groups.pooling.pooled_cells});
     }
+}
+
+static void run_tiny_images(void *memory, int64_t tile, void *scratch) {
+    struct job *job = memory;
+    const struct pooling *p = &job->groups.pooling;
+    const struct view *tensors = job->groups.tensors;
+    const int64_t first = tile * job->tiny_images;
+    const struct tiny_images images = {.group = group_of(&job->groups, first, 0, p->channels),
+                                       .count = min64(job->tiny_images, p->batch - first),
+                                       .pooled_cells = p->pooled_cells,
+                                       .full_cells = p->full_cells,
+                                       .full_step = tensors[FULL].stride[0] * tensors[FULL].item,
+                                       .pooled_step = tensors[POOLED].stride[0] * tensors[POOLED].item,
+                                       .index_step = tensors[INDICES].stride[0] * tensors[INDICES].item};
+    (void)scratch;
+    if (!indexed_kernels()->follow_tiny(&images, job->action)) job->strayed = true;
 }
 
 /* ---- Bands ---- */
@@ -282,9 +312,11 @@ static bool zero_if_sparse(const struct call *call, const struct job *job) {
 
 static bool follow_indices(struct call *call, struct job *job) {
     job->sweeps = (struct sweep *)call->scratch;
-    job->zeroed = zero_if_sparse(call, job);
+    job->zeroed = !job->tiny_images && zero_if_sparse(call, job);
     cut_bands(call, job);
-    if (job->bands == 1) {
+    if (job->tiny_images) {
+        call_parallel(call, ceil_div(job->groups.pooling.batch, job->tiny_images), run_tiny_images, job);
+    } else if (job->bands == 1) {
         call_parallel(call, ceil_div(job->count, job->per_tile), run_groups, job);
     } else {
         if (job->action != GATHER) call_parallel(call, job->count, place_bands, job);
@@ -302,7 +334,8 @@ static bool run(struct call *call, void *memory) {
     for (int t = 0; t < POOL_TENSORS; t++)
         if (job->copied[t] && t != output)
             copy_tensor(call, &tensors[t], (struct view[]){view_as_5d(job->given[t])}, NULL);
-    const bool spread = job->action != GATHER && try_spread(call, &job->groups, job->action == ADD);
+    const bool spread =
+        job->action != GATHER && !job->tiny_images && try_spread(call, &job->groups, job->action == ADD);
     if (!spread && !follow_indices(call, job)) return false;
     if (job->copied[output]) copy_tensor(call, (struct view[]){view_as_5d(job->given[output])}, &tensors[output], NULL);
     else zero_padding(call, job->given[output]);

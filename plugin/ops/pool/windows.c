@@ -3,7 +3,7 @@
 #include "plugin/ops/pool/staging.h"
 #include "plugin/tile/copy.h"
 
-enum { SMALL_PLANE_CELLS = 512 };
+enum { SMALL_PLANE_CELLS = 512, SMALL_IMAGE_BYTES = 1 << 14 };
 
 struct job {
     struct groups groups;
@@ -14,12 +14,6 @@ struct job {
     bool stages_input;   /* whole planes go through scratch, to have their channels interleaved */
     bool stages_outputs; /* they are not contiguous the way that the kernel runs, so they go through scratch */
 };
-
-static void set_tensors(struct call *call, struct job *job) {
-    const struct view *x = &call->in[POOL_VALUES], *y = &call->out[POOL_VALUES];
-    if (job->pools) groups_set_tensors(&job->groups, x, y, &call->out[POOL_INDICES]);
-    else groups_set_tensors(&job->groups, y, x, NULL);
-}
 
 static const struct view *input_of(const struct job *job) {
     return &job->groups.tensors[job->pools ? FULL : POOLED];
@@ -38,11 +32,27 @@ static bool has_channel_vectors(const struct job *job) {
     return view_channel_offset(x, 1) == 1 && !(has_rows && x->shape[1] < x->shape[4]);
 }
 
+/* A tile is part of one image, and its set-up would outweigh a small one. */
+static void join_small_images(struct job *job) {
+    const struct pooling *p = &job->groups.pooling;
+    if (p->batch == 1 || p->channels * plane_bytes(&job->groups) > SMALL_IMAGE_BYTES) return;
+    if (groups_fold_batch_into_channels(&job->groups)) return;
+    if (p->rank < 3 && !p->whole_tensor && has_channel_vectors(job) && p->batch * p->full_cells < INT32_MAX / 2)
+        groups_fold_batch_into_depth(&job->groups);
+}
+
 /* Channels-first planes whose rows would leave most of a vector idle. */
 static bool has_small_planes(const struct job *job) {
     const struct pooling *p = &job->groups.pooling;
     return !has_channel_vectors(job) && p->channels >= 8 && p->axes[2].pooled < 8 &&
            max64(p->full_cells, p->pooled_cells) <= SMALL_PLANE_CELLS;
+}
+
+static void set_tensors(struct call *call, struct job *job) {
+    const struct view *x = &call->in[POOL_VALUES], *y = &call->out[POOL_VALUES];
+    if (job->pools) groups_set_tensors(&job->groups, x, y, &call->out[POOL_INDICES]);
+    else groups_set_tensors(&job->groups, y, x, NULL);
+    join_small_images(job);
 }
 
 static bool runs_along_channels(const struct job *job) {
@@ -124,7 +134,10 @@ static void run_tile(void *memory, int64_t number, void *scratch) {
 
 static bool run(struct call *call, void *memory) {
     struct job *job = memory;
-    set_tensors(call, job);
+    struct view *tensors = job->groups.tensors; /* which had no data when they were scheduled */
+    tensors[job->pools ? FULL : POOLED].data = call->in[POOL_VALUES].data;
+    tensors[job->pools ? POOLED : FULL].data = call->out[POOL_VALUES].data;
+    if (tensors[INDICES].present) tensors[INDICES].data = call->out[POOL_INDICES].data;
     call_parallel(call, job->tiling.count, run_tile, job);
     for (int i = 0; i < call->out_count; i++) zero_padding(call, &call->out[i]);
     return true;
