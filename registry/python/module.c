@@ -5,12 +5,11 @@
 
 TenonRegistry *registry;
 
-static PyObject *stat_rows(PyObject *module, PyObject *unused) {
-    (void)module, (void)unused;
-    const size_t capacity = tenon_stats(registry, NULL, 0);
+static PyObject *list_rows(size_t (*read)(TenonRegistry *, TenonStat *, size_t)) {
+    const size_t capacity = read(registry, NULL, 0);
     TenonStat *rows = PyMem_Calloc(capacity, sizeof *rows);
     if (!rows) return PyErr_NoMemory();
-    const size_t count = tenon_stats(registry, rows, capacity);
+    const size_t count = read(registry, rows, capacity);
     PyObject *list = PyList_New(0);
     for (size_t i = 0; list && i < count && i < capacity; i++) {
         PyObject *row = Py_BuildValue("ssKK", rows[i].name, rows[i].reason, (unsigned long long)rows[i].calls,
@@ -20,6 +19,22 @@ static PyObject *stat_rows(PyObject *module, PyObject *unused) {
     }
     PyMem_Free(rows);
     return list;
+}
+
+static PyObject *stat_rows(PyObject *module, PyObject *unused) {
+    (void)module, (void)unused;
+    return list_rows(tenon_stats);
+}
+
+static PyObject *first_call_rows(PyObject *module, PyObject *unused) {
+    (void)module, (void)unused;
+    return list_rows(tenon_first_call_stats);
+}
+
+static PyObject *forget_hashed(PyObject *module, PyObject *unused) {
+    (void)module, (void)unused;
+    tenon_forget_hashed(registry);
+    Py_RETURN_NONE;
 }
 
 static PyObject *reset_stats(PyObject *module, PyObject *unused) {
@@ -65,14 +80,24 @@ static PyObject *note_declined(PyObject *module, PyObject *args) {
 }
 
 static PyMethodDef methods[] = {
-    {"set_num_threads", set_num_threads, METH_O, NULL}, {"get_num_threads", get_num_threads, METH_NOARGS, NULL},
-    {"run", run_from_python, METH_VARARGS, NULL},       {"infer", infer_from_python, METH_VARARGS, NULL},
-    {"vector", buffer_vector, METH_VARARGS, NULL},      {"stat_rows", stat_rows, METH_NOARGS, NULL},
-    {"reset_stats", reset_stats, METH_NOARGS, NULL},    {"note_declined", note_declined, METH_VARARGS, NULL},
-    {"set_cache_limit", set_cache_limit, METH_O, NULL}, {"cache_bytes", cache_bytes, METH_NOARGS, NULL},
-    {"install_hooks", hooks_install, METH_O, NULL},     {"remove_hooks", hooks_remove, METH_NOARGS, NULL},
-    {"freeze", frozen_add, METH_VARARGS, NULL},         {"thaw", frozen_remove, METH_O, NULL},
-    {"frozen", frozen_storage, METH_O, NULL},           {0},
+    {"first_call_rows", first_call_rows, METH_NOARGS, NULL},
+    {"forget_hashed", forget_hashed, METH_NOARGS, NULL},
+    {"set_num_threads", set_num_threads, METH_O, NULL},
+    {"get_num_threads", get_num_threads, METH_NOARGS, NULL},
+    {"run", run_from_python, METH_VARARGS, NULL},
+    {"infer", infer_from_python, METH_VARARGS, NULL},
+    {"vector", buffer_vector, METH_VARARGS, NULL},
+    {"stat_rows", stat_rows, METH_NOARGS, NULL},
+    {"reset_stats", reset_stats, METH_NOARGS, NULL},
+    {"note_declined", note_declined, METH_VARARGS, NULL},
+    {"set_cache_limit", set_cache_limit, METH_O, NULL},
+    {"cache_bytes", cache_bytes, METH_NOARGS, NULL},
+    {"install_hooks", hooks_install, METH_O, NULL},
+    {"remove_hooks", hooks_remove, METH_NOARGS, NULL},
+    {"freeze", frozen_add, METH_VARARGS, NULL},
+    {"thaw", frozen_remove, METH_O, NULL},
+    {"frozen", frozen_storage, METH_O, NULL},
+    {0},
 };
 
 /* A build with the CUDA plugin puts it beside libtenon. */

@@ -1,3 +1,3 @@
 import pytest
 
-pytest.register_assert_rewrite("torch_support")
+pytest.register_assert_rewrite("jax_support", "torch_support")

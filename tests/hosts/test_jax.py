@@ -13,41 +13,8 @@ import numpy as np
 import pytest
 from jax import lax
 
-import tenon
 import tenon.jax as tj
-
-jax.config.update("jax_disable_most_optimizations", True)  # Compiling the oracles is most of these tests' time.
-
-
-def noise(*shapes):
-    rng = np.random.default_rng(0)
-    return [jax.device_put(rng.uniform(-1, 1, shape).astype(np.float32)) for shape in shapes]
-
-
-def assert_close(got, expected, tolerance=1e-4):
-    assert jax.tree.structure(got) == jax.tree.structure(expected)
-    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(expected), strict=True):
-        assert (a.shape, a.dtype) == (b.shape, b.dtype)
-        a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)
-        np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * np.abs(b).max(initial=0))
-
-
-def with_gradients(function, *args):
-    """The outputs, and the gradients of every argument under uneven output gradients."""
-
-    @jax.jit
-    def both(*args):
-        outputs, pull_back = jax.vjp(function, *args)
-        return outputs, pull_back(
-            jax.tree.map(lambda y: jnp.cos(jnp.arange(y.size)).reshape(y.shape).astype(y.dtype), outputs)
-        )
-
-    return both(*args)
-
-
-def calls_of(function, *args):
-    tenon.reset_stats()
-    return jax.block_until_ready(function(*args)), tenon.stats()
+from jax_support import assert_close, calls_of, noise, with_gradients
 
 
 def stock_conv_transpose(x, weight, bias, stride=2, padding=1, extra=0, dilation=1, groups=1):
@@ -332,6 +299,18 @@ def check_sharding():
             assert_close(got, expected)
         assert_close(jax.jit(network)(*args), expected_outputs)
         assert_close(loss(network)(*args), expected)
+
+    layer = functools.partial(lax.conv_transpose, strides=[2], padding="SAME")
+    x, kernel = noise((8, 5, 6), (4, 6, 4))
+    expected = layer(x, kernel)
+    tj.enable()
+    with jax.set_mesh(jax.make_mesh((4,), ("batch",), (jax.sharding.AxisType.Auto,))):
+        x = jax.device_put(x, jax.P("batch"))
+        by_hand = jax.shard_map(layer, in_specs=(jax.P("batch"), jax.P()), out_specs=jax.P("batch"))
+        for function, calls in ((layer, {}), (by_hand, {"conv_transpose": 4})):
+            got, stats = calls_of(jax.jit(function), x, kernel)
+            assert stats == calls
+            assert_close(got, expected)
 
 
 def test_shard_map_on_four_devices():

@@ -42,7 +42,7 @@ def _session(model: Path, providers: Sequence[str], threads: int | None, profile
 
 def _read_arrays(path: Path, names: Sequence[str]) -> Feeds:
     try:
-        with np.lib.npyio.NpzFile(path) as archive:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
             arrays = dict(archive)
     except (OSError, ValueError, zipfile.BadZipFile) as error:
         raise InputError(f"cannot read {path} ({error}); pass a file from numpy.savez(file, NAME=array)") from None

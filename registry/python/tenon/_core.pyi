@@ -38,10 +38,16 @@ def infer(
 def stat_rows() -> list[tuple[str, str, int, int]]:
     """Return rows of (operator, reason if declined, calls, nanoseconds)."""
 
+def first_call_rows() -> list[tuple[str, str, int, int]]:
+    """As `stat_rows`, of each operator's very first call and of those that packed weights."""
+
+def forget_hashed() -> None:
+    """Drop the packed weights that were found by a hash."""
+
 def reset_stats() -> None: ...
 def note_declined(name: str, reason: str, /) -> None: ...
 def set_cache_limit(limit: int, /) -> None:
-    """Set the most bytes that packed weights may take. The least recently used go first."""
+    """Set the most bytes that packed weights may take. Past that, weights are read in place or packed by each call."""
 
 def cache_bytes() -> int:
     """Return the bytes that packed weights take now."""

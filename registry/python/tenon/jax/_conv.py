@@ -19,11 +19,20 @@ from tenon.jax._primitive import Arrays, Attrs, Call, Slot, StandIn, make_attrs,
 Y, X, WEIGHT = range(3)
 _BIAS, _RESIDUAL = 2, 3  # among the forward operators' inputs
 
+
+def _leaky_relu(z: Array, alpha: float = 0.01) -> Array:
+    return jnp.where(z > 0, z, alpha * z)
+
+
+def _bounded_relu(z: Array, alpha: float = 6.0) -> Array:
+    return jnp.where(z >= alpha, alpha, jax.nn.relu(z))
+
+
 _ACTIVATIONS: dict[str, Callable[..., Array]] = {
     "none": lambda z: z,
     "relu": jax.nn.relu,
-    "leaky_relu": lambda z, alpha=0.01: jnp.where(z > 0, z, alpha * z),
-    "bounded_relu": lambda z, alpha=6.0: jnp.where(z >= alpha, alpha, jax.nn.relu(z)),
+    "leaky_relu": _leaky_relu,
+    "bounded_relu": _bounded_relu,
     "sigmoid": jax.nn.sigmoid,
     "tanh": jnp.tanh,
     "gelu": lambda z: jax.nn.gelu(z, approximate=False),

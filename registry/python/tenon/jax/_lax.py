@@ -206,8 +206,9 @@ def enable() -> None:
 
 
 def disable() -> None:
-    """Give the convolutions back to XLA."""
+    """Give the convolutions back to XLA, and drop the packed weights that were found by a hash."""
     _switch(_stock_rule)
+    _core.forget_hashed()
 
 
 def is_enabled() -> bool:

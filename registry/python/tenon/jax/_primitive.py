@@ -93,8 +93,8 @@ Gradient = Callable[[Call, Arrays, Sequence[bool]], tuple[Arrays, Callable[[Arra
 
 
 def make_attrs(**attrs: Any) -> Attrs:
-    """Make attributes hashable, and leave out those that are None."""
-    given = ((name, value) for name, value in attrs.items() if value is not None)
+    """Make attributes hashable, and leave out those that are None or empty, as both mean the default."""
+    given = ((name, value) for name, value in attrs.items() if value is not None and np.size(value))
     return tuple((name, v if isinstance(v, str) else tuple(np.ravel(v).tolist())) for name, v in given)
 
 
