@@ -153,12 +153,19 @@ INLINE void transpose_tiles(struct sheet s, const int item) {
     const int width = VECTOR_BYTES / item, height = item == 8 ? LANES / 2 : LANES;
     const bool along_rows = llabs(s.columns.from) > llabs(s.rows.to);
     const bool prefetches = llabs(s.columns.from) <= 1024 * item; /* further apart, lines would evict each other */
+    /* A store across two cache lines is slow unless both are there already. */
+    const bool straddles = s.rows.to % VECTOR_BYTES != 0 && s.rows.to > 4 * VECTOR_BYTES;
+    const int64_t next_store = along_rows ? height * s.rows.to + VECTOR_BYTES - 1 : 3 * VECTOR_BYTES - 1;
     for (int64_t r = 0, c = 0; r < s.rows.size && c < s.columns.size;) {
         const struct sheet tile = part_of(s, r, height, c, width);
         const bool whole = tile.rows.size == height && tile.columns.size == width;
         if (whole && prefetches) {
             UNROLL
             for (int i = 0; i < width; i++) __builtin_prefetch(tile.from + (i + 48) * s.columns.from);
+        }
+        if (whole && straddles) {
+            UNROLL
+            for (int i = 0; i < height; i++) __builtin_prefetch(tile.to + i * s.rows.to + next_store, 1);
         }
         if (whole && item == 8) transpose_wide_tile(tile);
         else if (whole) transpose_tile(tile, item, true);
@@ -218,7 +225,9 @@ INLINE void weave(struct sheet s, const int item, const int width, const bool un
 }
 
 INLINE bool weaves(struct sheet s, const int item, const int width) {
-    if (width > max64(3, LANES / 2)) return false;
+    /* AVX2 loads part of a vector of narrow elements piece by piece, so for those a transpose is never the better way.
+     */
+    if (width > (LANES == 8 && item < 4 ? MAX_WEAVE : max64(3, LANES / 2))) return false;
     if (s.columns.size == width && s.rows.to == width * item && s.rows.size >= LANES) weave(s, item, width, false);
     else if (s.rows.size == width && s.columns.from == width * item && s.columns.size >= LANES)
         weave(s, item, width, true);

@@ -28,9 +28,17 @@ INLINE vec last_factors(const struct pool_tile *t, int64_t window) {
                                    vec);
 }
 
-/* The windows over each of a tile's columns. */
+/* The windows over each of a tile's columns. They are counted along, since two divisions cost as much as a cell. */
 INLINE void find_windows(const struct pool_tile *t, struct span windows[MAX_ROW_CELLS]) {
-    for (int64_t w = 0; w < t->columns.count; w++) windows[w] = cell_windows(&t->axes[2], t->columns.first + w);
+    const struct pool_axis *axis = &t->axes[2];
+    struct span over = cell_windows(axis, t->columns.first);
+    for (int64_t w = 0, cell = t->columns.first + axis->pad; w < t->columns.count; w++) {
+        windows[w] = over;
+        const int64_t end = over.first + over.count;
+        const bool begins = ++cell == end * axis->stride && end < axis->pooled;
+        const bool ends = cell == over.first * axis->stride + axis->kernel;
+        over = (struct span){over.first + ends, over.count + begins - ends};
+    }
 }
 
 /* The last row that was worked out. Those that lie under the same windows are copies of it. */
@@ -76,8 +84,9 @@ INLINE void unpool_channels(const struct pool_tile *t, const enum dtype dtype, c
     vec sums[MOST_VECTORS] = {0};
     for (int64_t d = windows[0].first; d < windows[0].first + windows[0].count; d++) {
         for (int64_t h = windows[1].first; h < windows[1].first + windows[1].count; h++) {
+            const double outer = factor(t, 0, d) * factor(t, 1, h);
             for (int64_t w = windows[2].first; w < windows[2].first + windows[2].count; w++) {
-                const double divisor = factor(t, 0, d) * factor(t, 1, h) * factor(t, 2, w);
+                const double divisor = outer * factor(t, 2, w);
                 const char *x = cell_at(&g->pooled, channel, d, h, w);
                 UNROLL
                 for (int v = 0; v < vectors; v++) {
@@ -112,6 +121,8 @@ INLINE void channels_body(const struct pool_tile *t, const enum dtype dtype) {
             int64_t c = 0;
             for (; c + MOST_VECTORS * lanes_of(dtype) <= t->group.channels; c += MOST_VECTORS * lanes_of(dtype))
                 unpool_channels(t, dtype, windows, c, y, cells, MOST_VECTORS);
+            for (; c + 2 * lanes_of(dtype) <= t->group.channels; c += 2 * lanes_of(dtype))
+                unpool_channels(t, dtype, windows, c, y, cells, 2);
             for (; c < t->group.channels; c += lanes_of(dtype)) unpool_channels(t, dtype, windows, c, y, cells, 1);
         }
     }

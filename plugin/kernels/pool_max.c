@@ -119,8 +119,14 @@ INLINE struct best none_yet(ivec cell) {
 }
 
 INLINE void take(struct best *best, ivec wins, vec value, ivec cell) {
-    best->cell = (ivec)bits_select(wins, (uvec)cell, (uvec)best->cell);
-    best->value = (vec)bits_select(wins, (uvec)value, (uvec)best->value);
+#if LANES == 8
+    /* The compiler cannot tell that a mask made of two comparisons is one, and would spend three operations on each. */
+    best->cell = (ivec)_mm256_blendv_ps((vec)best->cell, (vec)cell, (vec)wins);
+    best->value = _mm256_blendv_ps(best->value, value, (vec)wins);
+#else
+    best->cell = (ivec)vec_select(wins, (vec)cell, (vec)best->cell);
+    best->value = vec_select(wins, value, best->value);
+#endif
 }
 
 INLINE void consider(struct best *best, vec value, int64_t cell) {
@@ -217,7 +223,7 @@ INLINE void store_wide(struct results *to, struct best best, int64_t first_cell,
 
 /* ---- Vectors along channels ---- */
 
-enum { MOST_VECTORS = REGISTERS / 8 };
+enum { MOST_VECTORS = 4 };
 
 /* The last of the vectors has `last` lanes. */
 INLINE void pool_channels(struct taps *taps, struct results *to, const enum dtype dtype, const int vectors, int last) {

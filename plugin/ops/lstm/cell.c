@@ -98,6 +98,9 @@ static void run_steps(struct worker *worker, const struct step *start) {
     const struct cell *cell = start->cell;
     const struct sequence *sequence = &cell->forward->sequence;
     struct step s = *start;
+    /* A chunk of one step multiplies its input in the same patches, so the larger product sets their size. */
+    const bool input_leads = s.chunk.steps == 1 && cell->matrices[INPUT].k > cell->matrices[RECURRENT].k;
+    const struct matrix *gates = &cell->matrices[input_leads ? INPUT : RECURRENT];
     for (int64_t turn = 0; turn < s.chunk.steps; turn++) {
         const int64_t t = chunk_step(&s.chunk, turn), row = sequence->first[t] - s.chunk.row;
         s.old_h = cell->h[t % 2];
@@ -106,7 +109,7 @@ static void run_steps(struct worker *worker, const struct step *start) {
         s.gates.gates.records = start->gates.gates.records + row * RECORD;
         s.gates.gates.ahead = records_ahead(sequence, &s.chunk, t);
         s.gates.gates.m = cell->m.data ? cell->m : s.new_h;
-        crew_for(worker, matrix_grid(&cell->matrices[RECURRENT], samples_at(sequence, t), t), update_units, &s);
+        crew_for(worker, matrix_grid(gates, samples_at(sequence, t), t), update_units, &s);
         if (cell->m.data)
             crew_for(worker, matrix_grid(&cell->matrices[PROJECTION], samples_at(sequence, t), t), project, &s);
     }
