@@ -4,6 +4,7 @@ import importlib.metadata
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -72,3 +73,10 @@ def test_a_signal_handlers_exception_passes_through(method, error):
     argument = type("Interrupted", (), {method: interrupt})()
     with pytest.raises(error):
         tenon.conv_transpose(X, W, **{"bias" if method == "__dlpack__" else "stride": argument})
+
+
+def test_forked_workers_find_the_weights_packed():
+    example = Path(__file__).parents[2] / "docs/examples/serving.py"
+    first, workers = subprocess.check_output([sys.executable, example], text=True, timeout=300).splitlines()
+    assert not first.endswith(", 0)")
+    assert workers == "in the workers: [(12800, 0), (13440, 0)]"

@@ -13,17 +13,20 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 
 _HOSTS = ("torch", "onnxruntime", "jax")
+_OLDEST_PYTHON = 0x030B0000
 _FOLDER = os.path.dirname(os.path.abspath(__file__))
 
 
 def _imported(name: str) -> None:
     """A host brings in its adapter, which is then turned on. This holds too if the program began with the adapter."""
     try:
+        if sys.hexversion < _OLDEST_PYTHON:
+            raise ImportError("Tenon needs Python 3.11 or later")
         if name in _HOSTS:
             importlib.import_module(f"tenon.{name}")
         else:
             sys.modules[name].enable()
-    except (ImportError, SyntaxError) as error:  # This Python, or this release of the host, is too old.
+    except (ImportError, AttributeError) as error:  # The adapter does not fit this release of the host.
         print(f"tenon: {name} runs without Tenon: {error}", file=sys.stderr)
 
 
@@ -35,7 +38,8 @@ class _Finder:
             return PathFinder.find_spec(name, [os.path.dirname(os.path.dirname(_FOLDER))])
         if name not in _HOSTS and name not in [f"tenon.{host}" for host in _HOSTS]:
             return None
-        later = sys.meta_path[sys.meta_path.index(self) + 1 :]  # type: ignore[arg-type]
+        after = sys.meta_path[sys.meta_path.index(self) + 1 :]  # type: ignore[arg-type]
+        later = (finder for finder in after if hasattr(finder, "find_spec"))
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
         if spec and spec.loader:
             execute = spec.loader.exec_module
@@ -71,6 +75,6 @@ def _run_the_hidden_one() -> None:
 
 
 sys.meta_path.insert(0, _Finder())  # type: ignore[arg-type]
-if "TENON_REPORT_PID" in os.environ:
+if "TENON_REPORT_PID" in os.environ and sys.hexversion >= _OLDEST_PYTHON:
     atexit.register(_report, os.environ["TENON_REPORT_PID"])
 _run_the_hidden_one()
