@@ -103,6 +103,31 @@ def _encodec():
     return _transformers("EncodecModel").decoder
 
 
+def _oobleck():
+    from diffusers import AutoencoderOobleck
+
+    return AutoencoderOobleck().decoder
+
+
+def _monai_vae():
+    from monai.networks.nets import AutoencoderKL
+
+    plain = {"attention_levels": [False] * 3, "with_encoder_nonlocal_attn": False, "with_decoder_nonlocal_attn": False}
+    return AutoencoderKL(2, channels=(64, 128, 256), num_res_blocks=2, **plain).decoder
+
+
+def _segresnet():
+    from monai.networks.nets import SegResNet
+
+    return SegResNet(init_filters=32, in_channels=4, out_channels=3)
+
+
+def _resnet_unet():
+    from segmentation_models_pytorch import Unet
+
+    return Unet("resnet34", encoder_weights=None)
+
+
 MODELS = {
     "piper": Model("Piper, 100 phonemes"),
     "kokoro": Model("Kokoro, 64 phonemes"),
@@ -113,6 +138,10 @@ MODELS = {
     "nnunet2d": Model("nnU-Net 2D", lambda: _nnunet(2, (32, 64, 128, 256, 512, 512)), (1, 1, 384, 384), (2, 3)),
     "vae": Model("VAE decoder", _vae, (1, 4, 16, 16), (2, 3)),
     "mimi": Model("Mimi decoder", _mimi, (1, 8, 25), (2,), vocabulary=2048, pretrained=True, exporter="dynamo"),
+    "oobleck": Model("Stable Audio's decoder", _oobleck, (1, 64, 10), (2,)),
+    "monai_vae": Model("MONAI's VAE decoder", _monai_vae, (1, 3, 32, 32), (2, 3)),
+    "segresnet": Model("SegResNet 3D", _segresnet, (1, 4, 48, 48, 48), (2, 3, 4)),
+    "resnet_unet": Model("U-Net on ResNet-34", _resnet_unet, (1, 3, 384, 384), (2, 3)),
     "resnet50": Model("ResNet-50", lambda: _first_output(_transformers("ResNetModel")), (1, 3, 224, 224), (2, 3)),
     "mobilenetv2": Model("MobileNetV2", lambda: _first_output(_transformers("MobileNetV2Model")), (1, 3, 224, 224)),
     "minilm": Model("MiniLM, a transformer", _minilm, (1, 128), (1,), vocabulary=30522),
@@ -125,7 +154,7 @@ MODELS = {
 }
 SIX = ("hifigan", "encodec", "dac", "nnunet3d", "nnunet2d", "vae")
 EIGHT = ("piper", "kokoro", *SIX)
-UNSEEN = ()
+UNSEEN = ("oobleck", "monai_vae", "segresnet", "resnet_unet")  # of the same kinds, and kept out of tuning
 
 VOICES = {
     "piper": ("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"),
@@ -173,9 +202,8 @@ def _save_random_weights(name, path):
 
     def to_unit_variance(layer, _, y):
         deviation = y.std()
-        (layer.parametrizations.weight.original0 if hasattr(layer, "parametrizations") else layer.weight).div_(
-            deviation
-        )
+        names = dict(layer.named_parameters())  # Under weight_norm, of either API, a factor carries the scale.
+        names.get("parametrizations.weight.original0", names.get("weight_g", layer.weight)).div_(deviation)
         if layer.bias is not None:
             layer.bias.div_(deviation)
         return y / deviation

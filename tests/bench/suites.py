@@ -35,6 +35,7 @@ KERNELS = {
     "tenon_masked": Contender("abi", variant={"half": "masked"}),
     "tenon_silent": Contender("abi", variant={"half": "silent"}),
     "tenon_forward": Contender("abi", {"simulated_workers": SIMULATED_WORKERS}),
+    "tenon_4_cores": Contender("abi", {"simulated_workers": 4}),
     "tenon_backward": Contender("abi", {"simulated_workers": SIMULATED_WORKERS}, variant={"backward": True}),
 }
 
@@ -162,11 +163,13 @@ def _lstm_suites(workloads, drawn):
     lstm = workloads["lstm"]
     without_projection = up_to(2e9, [cases.lstm_case(case.spec | {"projection": 0}) for case in lstm])
     large_weights = [case for case in lstm if case["batch"] == 1 and cases.lstm_weight_count(case) * 4 > 4 << 20]
+    large_steps = [case.with_spec(steps=min(case["steps"], 10)) for case in lstm if case["batch"] > 1]
     return {
         "lstm": kernel(lstm, "pytorch onednn tenon"),
         "lstm_sweep": kernel(drawn(sweeps.lstms, 20), "pytorch onednn tenon", rounds=3),
         "lstm_plain": kernel(without_projection, f"{' '.join(PEERS)} tenon"),
         "lstm_int8": kernel(large_weights, "tenon tenon_int8_weights"),
+        "lstm_scaling": kernel(large_steps, "tenon_forward tenon_4_cores", rounds=1),
         "lstm_user": in_pytorch(lstm, "freeze", rounds=3),
         "lstm_user_sweep": in_pytorch(drawn(sweeps.lstms, 20), rounds=3),
         "lstm_train": in_pytorch(up_to(2e9, lstm), train=True, rounds=3),
@@ -180,8 +183,8 @@ def _pool_suites(workloads, drawn):
     every_peer = {"rounds": 3, "peers": ()}
     return {
         "unpool": kernel(unpool, "pytorch onnxruntime limit tenon", **every_peer),
-        "unpool_user": in_pytorch(unpool, rounds=3),
-        "unpool_user_sweep": in_pytorch(over_1_mb, rounds=3),
+        "unpool_user": in_pytorch(unpool),
+        "unpool_user_sweep": in_pytorch(over_1_mb),
         "pool": kernel(vary(unpool, op=["pool"]), "pytorch onnxruntime tenon", **every_peer),
         "pool_sweep": kernel(awkward + drawn(sweeps.pools, 50), "pytorch tenon", rounds=3),
         "convert": kernel(vary(workloads["reorder"], layout=LAYOUTS), "pytorch onednn limit tenon", **every_peer),

@@ -13,6 +13,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 PR_SET_PDEATHSIG = 1
+SETTLE_SECONDS = 0.1
 TRIES = 4 if "MALLOC_MMAP_MAX_" in os.environ else 1
 
 
@@ -33,6 +34,16 @@ def seconds_of(call):
         if page_faults() - faults < 32:
             break
     return seconds
+
+
+def settle(call):
+    """Any allocator takes fresh pages for the first few calls, which a short timing would take for the rule."""
+    end = time.perf_counter() + SETTLE_SECONDS
+    while time.perf_counter() < end:
+        faults = page_faults()
+        call()
+        if page_faults() == faults:
+            break
 
 
 def time_calls(call, seconds):
@@ -70,6 +81,8 @@ def serve(host, connection):
     Path("/proc/self/clear_refs").write_text("5")  # resets VmHWM
     memory_before = memory_mb("RssAnon")
     call, first_seconds, digests = fastest(set_ups, digest)
+    if call and first_seconds < SETTLE_SECONDS:
+        settle(call)
     connection.send(call and (first_seconds, digests))
     while request := connection.recv():
         warm_up, seconds = request

@@ -63,17 +63,17 @@ def _attr(name, value):
     return Attr(name.encode(), kind, len(values), c.cast(values, c.c_void_p))
 
 
-def _simulated_efficiency(call, context, workers):
-    """The part of that many cores that a call would keep busy."""
+def _simulate(call, context, workers):
+    """The time that a call would take on that many cores, and the part of them that it would keep busy."""
     native = c.CDLL(BUILD / "lib/libbench_native.so")
-    native.simulation_end.restype = c.c_double
     context.parallel_for, context.concurrency = c.cast(native.simulation_parallel_for, c.c_void_p), workers
-    results = []
+    results, work, span = [], c.c_double(), c.c_double()
     for _ in range(3):  # The first touches a larger workspace.
         native.simulation_begin()
         call()
-        results.append(native.simulation_end(workers))
-    return {"efficiency": max(results)}
+        native.simulation_end(c.byref(work), c.byref(span))
+        results.append({"simulated_ms": span.value * 1e3, "efficiency": work.value / span.value / workers})
+    return min(results, key=lambda result: result["simulated_ms"])
 
 
 def _operator(name, inputs, outputs, *, constants=(), threads=THREADS, simulated_workers=0, **attrs):
@@ -95,7 +95,7 @@ def _operator(name, inputs, outputs, *, constants=(), threads=THREADS, simulated
 
     call.facts = lambda: {"packed_mb": library.tenon_cache_bytes(registry) / 2**20} if constants else {}
     if simulated_workers:
-        call.facts = lambda: _simulated_efficiency(call, context, simulated_workers)
+        call.facts = lambda: _simulate(call, context, simulated_workers)
     yield call
 
 

@@ -26,7 +26,7 @@ struct worker {
 };
 
 static _Thread_local struct worker *self;
-static double serial_start, work, span; /* `span` is the time that the call would have taken */
+static double serial_start, work, span;
 
 static double now(void) {
     struct timespec time;
@@ -106,10 +106,11 @@ void simulation_parallel_for(void *pool, int64_t count, void (*task)(void *, int
     serial_start = now();
 }
 
-/* Returns the part of `cores` that the calls since simulation_begin kept busy. */
-double simulation_end(int cores) {
+/* In seconds since simulation_begin: the time of all threads together, and of the calls had each thread had a core. */
+void simulation_end(double *all_threads, double *calls) {
     end_serial_part();
-    return work / (cores * span);
+    *all_threads = work;
+    *calls = span;
 }
 
 #pragma GCC visibility pop
