@@ -24,6 +24,8 @@ from onnx_models import (
     value_info,
 )
 
+STOCK, TENON = "CPUExecutionProvider", "TenonExecutionProvider"
+
 
 @pytest.fixture
 def rng():
@@ -62,6 +64,35 @@ def test_options_serve_several_sessions_and_providers_can_change(rng):
     session.set_providers(tenon.onnxruntime.providers())
     session.run(None, feeds)
     assert calls("conv_transpose") == before + 2
+
+
+def runs_in_tenon(rng, *args, **keywords):
+    model, feeds = upsampler(rng)
+    session, before = ort.InferenceSession(model.SerializeToString(), *args, **keywords), calls("conv_transpose")
+    session.run(None, feeds)
+    return calls("conv_transpose") > before, session.get_providers()
+
+
+def test_tenon_gets_its_nodes_wherever_it_is_listed(rng):
+    assert runs_in_tenon(rng, providers=[STOCK, TENON]) == (True, [TENON, STOCK])
+    if TENON in ort.get_available_providers():  # Not in release 1.24
+        assert runs_in_tenon(rng, providers=ort.get_available_providers())[0]
+
+
+def test_enable_reaches_every_later_session(rng):
+    spellings = [{}, {"providers": []}, {"providers": (STOCK,)}, {"sess_options": session_options()}]
+    spellings += [{"providers": [(STOCK, {})]}, {"providers": [STOCK], "provider_options": [{}]}]
+    tenon.onnxruntime.enable()
+    try:
+        assert tenon.onnxruntime.is_enabled()
+        for keywords in spellings:
+            assert runs_in_tenon(rng, **keywords) == (True, [TENON, STOCK])
+        if "AzureExecutionProvider" in ort.get_available_providers():  # It stands for a GPU's.
+            listed = ["AzureExecutionProvider", STOCK]
+            assert runs_in_tenon(rng, providers=listed) == (True, [listed[0], TENON, STOCK])
+    finally:
+        tenon.onnxruntime.disable()
+    assert runs_in_tenon(rng) == (False, [STOCK])
 
 
 def test_encoder_and_decoder_among_stock_nodes(rng):
