@@ -109,23 +109,16 @@ def _oobleck():
     return AutoencoderOobleck().decoder
 
 
-def _monai_vae():
-    from monai.networks.nets import AutoencoderKL
+def _segmentation(name, encoder):
+    import segmentation_models_pytorch
 
-    plain = {"attention_levels": [False] * 3, "with_encoder_nonlocal_attn": False, "with_decoder_nonlocal_attn": False}
-    return AutoencoderKL(2, channels=(64, 128, 256), num_res_blocks=2, **plain).decoder
-
-
-def _segresnet():
-    from monai.networks.nets import SegResNet
-
-    return SegResNet(init_filters=32, in_channels=4, out_channels=3)
+    return getattr(segmentation_models_pytorch, name)(encoder, encoder_weights=None)
 
 
-def _resnet_unet():
-    from segmentation_models_pytorch import Unet
+def _video_resnet():
+    from torchvision.models.video import r3d_18
 
-    return Unet("resnet34", encoder_weights=None)
+    return r3d_18()
 
 
 MODELS = {
@@ -139,9 +132,9 @@ MODELS = {
     "vae": Model("VAE decoder", _vae, (1, 4, 16, 16), (2, 3)),
     "mimi": Model("Mimi decoder", _mimi, (1, 8, 25), (2,), vocabulary=2048, pretrained=True, exporter="dynamo"),
     "oobleck": Model("Stable Audio's decoder", _oobleck, (1, 64, 10), (2,)),
-    "monai_vae": Model("MONAI's VAE decoder", _monai_vae, (1, 3, 32, 32), (2, 3)),
-    "segresnet": Model("SegResNet 3D", _segresnet, (1, 4, 48, 48, 48), (2, 3, 4)),
-    "resnet_unet": Model("U-Net on ResNet-34", _resnet_unet, (1, 3, 384, 384), (2, 3)),
+    "resnet_unet": Model("U-Net on ResNet-34", lambda: _segmentation("Unet", "resnet34"), (1, 3, 384, 384), (2, 3)),
+    "unet_plus_plus": Model("U-Net++", lambda: _segmentation("UnetPlusPlus", "resnet18"), (1, 3, 256, 256), (2, 3)),
+    "video_resnet": Model("3D ResNet-18", _video_resnet, (1, 3, 8, 112, 112), (2, 3, 4)),
     "resnet50": Model("ResNet-50", lambda: _first_output(_transformers("ResNetModel")), (1, 3, 224, 224), (2, 3)),
     "mobilenetv2": Model("MobileNetV2", lambda: _first_output(_transformers("MobileNetV2Model")), (1, 3, 224, 224)),
     "minilm": Model("MiniLM, a transformer", _minilm, (1, 128), (1,), vocabulary=30522),
@@ -154,7 +147,7 @@ MODELS = {
 }
 SIX = ("hifigan", "encodec", "dac", "nnunet3d", "nnunet2d", "vae")
 EIGHT = ("piper", "kokoro", *SIX)
-UNSEEN = ("oobleck", "monai_vae", "segresnet", "resnet_unet")  # of the same kinds, and kept out of tuning
+UNSEEN = ("oobleck", "resnet_unet", "unet_plus_plus", "video_resnet")  # of the same kinds, and kept out of tuning
 
 VOICES = {
     "piper": ("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"),
