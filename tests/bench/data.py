@@ -133,6 +133,10 @@ def model(case):
     return {}
 
 
+def flax_unet(case):
+    return {"x": noise(case["x"])}
+
+
 def error_of(case, y):
     """The fact of a whole model's error against f64, as a part of the largest output."""
     if case.op != "model" or case.spec or (exact := models.exact_output(case.name)) is None:

@@ -119,6 +119,10 @@ GROUPS = {
         Measure("A training step / PyTorch", "models_train", STOCK, mean=2),
         ceiling("Its peak memory, over PyTorch's", "models_train", "tenon.peak_mb", "pytorch.peak_mb", each=1.1),
     ],
+    "JAX models": [
+        Measure(f"`enable()`, a Flax U-Net's {name} / JAX", "models_jax", ("jax",), mean=2, cases=name)
+        for name in ("inference", "gradient")
+    ],
     "Convolution": [
         Measure("Kernel, channels-first / best peer", "conv", PEERS, mean=2.3, each=0.95, cases=CF),
         Measure("Kernel, channels-last / best peer", "conv", PEERS, mean=2.5, each=0.95, cases=CL),

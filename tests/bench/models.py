@@ -39,18 +39,18 @@ class Model:
     exporter: str | None = "torchscript"  # or "dynamo"; None if ONNX cannot hold it
 
 
-def _first_output(model, method="__call__"):
+def _one_output(model, method="__call__", key=0):
     import torch
 
-    class FirstOutput(torch.nn.Module):
+    class OneOutput(torch.nn.Module):
         def __init__(self):
             super().__init__()
             self.model = model
 
         def forward(self, x):
-            return getattr(self.model, method)(x)[0]
+            return getattr(self.model, method)(x)[key]
 
-    return FirstOutput()
+    return OneOutput()
 
 
 def _transformers(name, config=None, **settings):
@@ -91,12 +91,12 @@ def _vae():
 def _mimi():
     from transformers import MimiModel
 
-    return _first_output(MimiModel.from_pretrained("kyutai/mimi"), "decode")
+    return _one_output(MimiModel.from_pretrained("kyutai/mimi"), "decode")
 
 
 def _minilm():
     sizes = {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536}
-    return _first_output(_transformers("BertModel", **sizes))
+    return _one_output(_transformers("BertModel", **sizes))
 
 
 def _encodec():
@@ -109,16 +109,14 @@ def _oobleck():
     return AutoencoderOobleck().decoder
 
 
-def _segmentation(name, encoder):
-    import segmentation_models_pytorch
+def _torchvision(name, **settings):
+    from torchvision.models import get_model
 
-    return getattr(segmentation_models_pytorch, name)(encoder, encoder_weights=None)
+    return get_model(name, **settings)
 
 
-def _video_resnet():
-    from torchvision.models.video import r3d_18
-
-    return r3d_18()
+def _deeplab():
+    return _one_output(_torchvision("deeplabv3_resnet50", weights_backbone=None), key="out")
 
 
 MODELS = {
@@ -132,11 +130,11 @@ MODELS = {
     "vae": Model("VAE decoder", _vae, (1, 4, 16, 16), (2, 3)),
     "mimi": Model("Mimi decoder", _mimi, (1, 8, 25), (2,), vocabulary=2048, pretrained=True, exporter="dynamo"),
     "oobleck": Model("Stable Audio's decoder", _oobleck, (1, 64, 10), (2,)),
-    "resnet_unet": Model("U-Net on ResNet-34", lambda: _segmentation("Unet", "resnet34"), (1, 3, 384, 384), (2, 3)),
-    "unet_plus_plus": Model("U-Net++", lambda: _segmentation("UnetPlusPlus", "resnet18"), (1, 3, 256, 256), (2, 3)),
-    "video_resnet": Model("3D ResNet-18", _video_resnet, (1, 3, 8, 112, 112), (2, 3, 4)),
-    "resnet50": Model("ResNet-50", lambda: _first_output(_transformers("ResNetModel")), (1, 3, 224, 224), (2, 3)),
-    "mobilenetv2": Model("MobileNetV2", lambda: _first_output(_transformers("MobileNetV2Model")), (1, 3, 224, 224)),
+    "deeplab": Model("DeepLabV3", _deeplab, (1, 3, 192, 192), (2, 3)),
+    "vgg16": Model("VGG-16's features", lambda: _torchvision("vgg16").features, (1, 3, 224, 224), (2, 3)),
+    "video_resnet": Model("3D ResNet-18", lambda: _torchvision("r3d_18"), (1, 3, 8, 112, 112), (2, 3, 4)),
+    "resnet50": Model("ResNet-50", lambda: _one_output(_transformers("ResNetModel")), (1, 3, 224, 224), (2, 3)),
+    "mobilenetv2": Model("MobileNetV2", lambda: _one_output(_transformers("MobileNetV2Model")), (1, 3, 224, 224)),
     "minilm": Model("MiniLM, a transformer", _minilm, (1, 128), (1,), vocabulary=30522),
     "resnet50_int8": Model("ResNet-50, quantized"),
     "encodec_frame": Model("EnCodec decoder, one frame", _encodec, (1, 128, 1), weights_of="encodec"),
@@ -147,7 +145,7 @@ MODELS = {
 }
 SIX = ("hifigan", "encodec", "dac", "nnunet3d", "nnunet2d", "vae")
 EIGHT = ("piper", "kokoro", *SIX)
-UNSEEN = ("oobleck", "resnet_unet", "unet_plus_plus", "video_resnet")  # of the same kinds, and kept out of tuning
+UNSEEN = ("oobleck", "deeplab", "vgg16", "video_resnet")  # kept out of tuning
 
 VOICES = {
     "piper": ("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"),

@@ -112,11 +112,16 @@ def _model_suites():
         name: Contender("pytorch_models", {"use": use}, tolerance=3e-2)
         for name, use in (("pytorch", "stock"), ("tenon", "enable"))
     }
+    flax = [
+        cases.Case("flax_unet", name, {"x": [2, 128, 128, 3], "train": name == "gradient", "tolerance": 1e-2})
+        for name in ("inference", "gradient")
+    ]
     return {
         "models": whole_models([*models.EIGHT, "mimi"]),
         "models_other": whole_models([*sentences, *others, "acoustic_model"]),
         "models_unseen": whole_models(models.UNSEEN),
         "models_train": Suite(training, trainers, rounds=3),
+        "models_jax": in_host(flax, "jax", "xla", seconds=0.6),
         "models_sizes": in_host([cases.Case("model", "nnunet_small", {"sizes": 1000})], "onnxruntime", "ort"),
     }
 

@@ -1,6 +1,8 @@
 """JAX under jit, with the weights as arguments. Convolutions are channels-last, as in Flax."""
 
 import functools
+import runpy
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -103,3 +105,15 @@ def lstm(case, inputs, *, use_tenon=False):
             cells.append((turned["weight_ih"], turned["weight_hh"], bias, turned.get("weight_hr")))
     run = _jitted(function, inputs["x"], cells, (inputs["h0"], inputs["c0"]))
     yield lambda: jax.tree.leaves(run())
+
+
+def flax_unet(case, inputs, *, use_tenon=False):
+    """The manual's example, unchanged under `enable()`. Of the gradients, those of the kernels are checked."""
+    model = runpy.run_path(Path(__file__).parents[3] / "docs/examples/flax_unet.py")["UNet"]()
+    shapes = jax.eval_shape(model.init, jax.random.key(0), inputs["x"])
+    parameters = jax.tree.map(lambda s: data.noise(s.shape, scale=(6 * s.shape[-1] / s.size) ** 0.5), shapes)
+    if use_tenon:
+        tenon.jax.enable()
+    gradient = jax.grad(lambda *arguments: jnp.mean(model.apply(*arguments) ** 2))
+    run = _jitted(gradient if case["train"] else model.apply, parameters, inputs["x"])
+    yield lambda: [leaf for leaf in jax.tree.leaves(run()) if leaf.ndim > 1]
