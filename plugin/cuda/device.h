@@ -37,10 +37,10 @@ void launch_transpose(struct launch launch, const struct copy *copy);
 void launch_unpool(struct launch launch, const struct unpool *unpool, enum step step);
 void launch_zero(void *stream, void *to, size_t bytes);
 
-/* Makes a device the calling thread's, and returns the one that was. */
-int device_enter(int device);
+/* Makes a device's primary context the calling thread's. Returns NULL, or why that failed. */
+const char *device_enter(int device);
 
-/* Goes back to that one. Returns NULL, or why something since device_enter failed. */
+/* Gives the thread back the context that it had, if any. Returns NULL, or why something since device_enter failed. */
 const char *device_leave(int device);
 
 #ifdef __cplusplus

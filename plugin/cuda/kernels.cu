@@ -1,6 +1,7 @@
 /* The kernels, each a loop of the grid over its elements. A failed launch shows in device_leave. */
 #include "plugin/cuda/threads.h"
 
+#include <cuda.h>
 #include <cuda_runtime.h>
 
 enum { BLOCK_THREADS = SQUARE * SQUARE_THREADS_Y };
@@ -59,15 +60,32 @@ void launch_zero(void *stream, void *to, size_t bytes) {
     cudaMemsetAsync(to, 0, bytes, (cudaStream_t)stream);
 }
 
-int device_enter(int device) {
-    int before = device;
-    cudaGetDevice(&before);
-    cudaSetDevice(device);
-    return before;
+/* cudaSetDevice cannot undo itself: a thread that has no context seems to be on device 0, and going back there would
+ * make a context on it. The driver's stack of contexts can. Its functions come through the runtime, so that the plugin
+ * also loads where there is no driver. */
+template <typename Function> static Function driver_function(const char *name) {
+    void *function = NULL;
+    cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault);
+    return (Function)function;
+}
+#define DRIVER(name) static const auto name##_ = driver_function<decltype(&name)>(#name)
+
+const char *device_enter(int device) {
+    DRIVER(cuDevicePrimaryCtxRetain);
+    DRIVER(cuCtxPushCurrent);
+    CUcontext context;
+    if (!cuDevicePrimaryCtxRetain_ || !cuCtxPushCurrent_) return "there is no driver";
+    if (cuDevicePrimaryCtxRetain_(&context, device) != CUDA_SUCCESS || cuCtxPushCurrent_(context) != CUDA_SUCCESS)
+        return "the device's context cannot be entered";
+    return NULL;
 }
 
 const char *device_leave(int device) {
+    DRIVER(cuCtxPopCurrent);
+    DRIVER(cuDevicePrimaryCtxRelease);
     const cudaError_t error = cudaGetLastError();
-    cudaSetDevice(device);
+    CUcontext context;
+    cuCtxPopCurrent_(&context);
+    cuDevicePrimaryCtxRelease_(device);
     return error == cudaSuccess ? NULL : cudaGetErrorString(error);
 }

@@ -29,9 +29,12 @@ static bool check_device(struct call *call) {
 }
 
 static bool run_on_device(struct call *call, void *job, void (*enqueue)(const struct call *call, void *job)) {
-    const int before = device_enter(call->given->inputs[0].tensor->device.device_id);
-    enqueue(call, job);
-    const char *why = device_leave(before);
+    const int device = call->given->inputs[0].tensor->device.device_id;
+    const char *why = device_enter(device);
+    if (!why) {
+        enqueue(call, job);
+        why = device_leave(device);
+    }
     return !why || call_fail(call, TENON_INTERNAL, "CUDA failed: %s", why);
 }
 

@@ -1,5 +1,5 @@
 /* tenon._core: owns the process's one registry. tenon/_core.pyi documents its functions. */
-#include "registry/hosts/pytorch/hook.h"
+#include "registry/hosts/pytorch/shim.h"
 
 #include <dlfcn.h>
 
@@ -92,11 +92,6 @@ static PyMethodDef methods[] = {
     {"note_declined", note_declined, METH_VARARGS, NULL},
     {"set_cache_limit", set_cache_limit, METH_O, NULL},
     {"cache_bytes", cache_bytes, METH_NOARGS, NULL},
-    {"install_hooks", hooks_install, METH_O, NULL},
-    {"remove_hooks", hooks_remove, METH_NOARGS, NULL},
-    {"freeze", frozen_add, METH_VARARGS, NULL},
-    {"thaw", frozen_remove, METH_O, NULL},
-    {"frozen", frozen_storage, METH_O, NULL},
     {0},
 };
 
@@ -119,6 +114,7 @@ PyMODINIT_FUNC PyInit__core(void) {
     registry = tenon_registry_create();
     if (!registry || open_plugins(&context) != TENON_OK) return PyErr_Format(PyExc_ImportError, "%s", message);
     PyObject *module = buffer_create_type() ? PyModule_Create(&definition) : NULL;
+    if (module && PyModule_AddFunctions(module, torch_functions) < 0) Py_CLEAR(module);
     if (module && PyModule_AddIntConstant(module, "registry", (long)(intptr_t)registry) < 0) Py_CLEAR(module);
     if (module && PyModule_AddStringConstant(module, "__version__", TENON_VERSION) < 0) Py_CLEAR(module);
     return module;

@@ -52,8 +52,9 @@ void launch_zero(void *stream, void *to, size_t bytes) {
     memset(to, 0, bytes);
 }
 
-int device_enter(int device) {
-    return device;
+const char *device_enter(int device) {
+    (void)device;
+    return NULL;
 }
 
 const char *device_leave(int device) {

@@ -85,7 +85,6 @@ BAD_CALLS = {
     "output padding": lambda: F.conv_transpose2d(X, W, output_padding=1),
     "long list": lambda: F.conv_transpose2d(X, W, stride=[1] * 9),
     "weight's dtype": lambda: F.conv_transpose2d(X, W.bfloat16()),
-    "bias's dtype": lambda: F.conv_transpose2d(X.bfloat16(), W.bfloat16(), torch.ones(2)),
     "bias's size": lambda: F.conv_transpose2d(X, W, torch.ones(3)),
     "output too large": lambda: F.conv_transpose2d(X, W, stride=2**24),
     "pool of booleans": lambda: F.max_pool2d(X.bool(), 2),
@@ -97,6 +96,7 @@ BAD_CALLS = {
     "whole shape as size": lambda: torch.ops.aten.max_unpool2d(X, INDICES, [1, 2, 8, 8]),
     "unpool's stride": lambda: torch.ops.aten.max_unpool3d(X, INDICES, [8, 8, 8], [0, 1, 1], [0, 0, 0]),
     "gather's dimension": lambda: X.gather(7, INDICES),
+    "gather through torch.ops": lambda: torch.ops.aten.gather(X, 7, INDICES, sparse_grad=True),
     "gather's index": lambda: X.gather(-1, INDICES + 4),
 }
 
@@ -104,6 +104,11 @@ BAD_CALLS = {
 @pytest.mark.parametrize("name", BAD_CALLS)
 def test_bad_calls_raise_what_stock_does(name):
     assert isinstance(assert_like_stock(BAD_CALLS[name], may_raise=True), Exception)
+
+
+def test_a_bias_of_another_dtype_fares_as_on_stock():
+    """Whether stock accepts it depends on the CPU."""
+    assert_like_stock(lambda: F.conv_transpose2d(X.bfloat16(), W.bfloat16(), torch.ones(2)), may_raise=True)
 
 
 def test_other_operators_stay_stock_to_the_bit():
@@ -125,7 +130,9 @@ def test_other_operators_stay_stock_to_the_bit():
     [
         (lambda: F.conv_transpose2d(X.double(), W.double()), "f64"),
         (lambda: F.conv_transpose2d(X[:0], W), "empty"),
-        (lambda: F.max_pool2d(X.byte(), 2), "u8"),
+        (lambda: F.max_pool2d(X.byte().to(memory_format=torch.channels_last), 2, return_indices=True), "u8"),
+        (lambda: F.max_pool3d(X.byte()[None], 2), "u8"),
+        (lambda: F.max_unpool2d(X[:0], INDICES[:0], 2), "empty"),
     ],
 )
 def test_declined_calls_run_on_stock_and_are_reported(call, reason):
@@ -142,16 +149,16 @@ def test_lazy_tensors_keep_their_values():
     shared = x._lazy_clone()
     with enabled():
         F.conv_transpose2d(shared, weight)
-    assert torch._C._is_cow_tensor(shared)
+    assert torch._C._is_cow_tensor(shared) or torch.__version__ < "2.10"
 
 
 @pytest.mark.parametrize("onednn", [True, False])
-def test_3d_layout_follows_the_backend_that_stock_would_use(onednn):
+def test_3d_layout_follows_the_backend_that_stock_would_use(onednn, monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", onednn)
     layer = nn.ConvTranspose3d(4, 4, 2, 2)
     for shape in [(1, 4, 2, 2, 2), (2, 4, 2, 2, 2)]:
         x = torch.randn(shape).to(memory_format=torch.channels_last_3d)
-        with torch.backends.mkldnn.flags(enabled=onednn, allow_tf32=None):
-            assert_like_stock(lambda x=x: layer(x), ran=["conv_transpose"])
+        assert_like_stock(lambda x=x: layer(x), ran=["conv_transpose"])
 
 
 def test_threads_get_their_own_results():
@@ -168,7 +175,7 @@ def test_threads_get_their_own_results():
 
 
 def test_disable_restores_every_kernel():
-    names = ["convolution", "convolution_backward", "gather", "max_unpool3d", "lstm.input", "lstm.data", "lstm_cell"]
+    names = ["_convolution", "convolution_backward", "gather", "max_unpool3d", "lstm.input", "lstm.data", "lstm_cell"]
     before = [torch._C._dispatch_dump(f"aten::{name}") for name in names]
     with enabled():
         tenon.torch.enable()

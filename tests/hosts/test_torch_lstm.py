@@ -116,17 +116,18 @@ def test_transforms_and_special_tensors_see_stock():
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("projection", [0, 3])
-def test_autocast(dtype, projection):
-    lstm, cell = nn.LSTM(4, 6, 2, proj_size=projection), nn.LSTMCell(4, 6)
+@pytest.mark.parametrize("form", ["padded", "projected", "packed", "cell"])
+def test_autocast(dtype, form):
+    layer = nn.LSTMCell(4, 6) if form == "cell" else nn.LSTM(4, 6, 2, proj_size=3 * (form == "projected"))
     x = torch.randn(3, 2, 4, requires_grad=True)
 
     def run():
         with torch.autocast("cpu", dtype):
-            results = lstm(x), cell(x[0])
-        return with_gradients(results, [x, *lstm.parameters()])
+            y, state = layer(pack_padded_sequence(x, [3, 2]) if form == "packed" else x[0] if form == "cell" else x)
+        return with_gradients((y.data if form == "packed" else y, state), [x, *layer.parameters()])
 
-    assert_like_stock(run, ran=BOTH if projection else [], may_raise=not projection, tolerance=0.05, strides=False)
+    # On a CPU without that dtype, stock fails where it picks oneDNN.
+    assert_like_stock(run, ran=BOTH, may_raise=form == "padded", tolerance=0.05, strides=False)
 
 
 def test_bad_calls_raise_what_stock_does():

@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -10,18 +11,23 @@ import torch.nn.functional as F
 from torch import nn
 
 import tenon
-from torch_support import assert_like_stock, assert_same, enabled
+from torch_support import assert_like_stock, assert_same, enabled, with_gradients
 
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections", "ignore:.*weight_norm. is deprecated")
 X = torch.randn(2, 64, 24, 24, generator=torch.Generator().manual_seed(0))
 NORMS = {"hook": nn.utils.weight_norm, "parametrization": nn.utils.parametrizations.weight_norm}
 
 
-@pytest.fixture(autouse=True)
-def empty_cache():
-    gc.collect()
+def forget():
     tenon.set_cache_limit(0)
     tenon.set_cache_limit(1 << 30)
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(monkeypatch):
+    """Packs are to outlive `disable` here, since the checks turn Tenon off to ask stock."""
+    forget()
+    monkeypatch.setattr(tenon._core, "forget_hashed", lambda: None)
 
 
 def layer():
@@ -75,10 +81,37 @@ def test_another_weight_at_the_same_address():
         check(lambda x, weight=weight: F.conv_transpose2d(x, weight, stride=2))
 
 
+def test_disable_frees_the_packs_that_were_found_by_hash(monkeypatch):
+    monkeypatch.undo()
+    with enabled(), torch.no_grad():
+        layer()(X)
+        assert tenon.cache_bytes() > 0
+    assert tenon.cache_bytes() == 0
+
+
 def test_training_caches_nothing():
     with enabled():
         layer()(X).sum().backward()
     assert tenon.cache_bytes() == 0
+
+
+STRIDED = torch.randn(4 * 64, 2 * 24)[:, ::2]  # An LSTM packs only what it cannot read in place.
+
+
+@pytest.mark.parametrize("kind", ["plain", *NORMS, "lstm", "cell"])
+def test_eval_mode_caches_without_no_grad(kind):
+    if kind in ("lstm", "cell"):
+        model, x = (nn.LSTM(24, 64), X[0, :4]) if kind == "lstm" else (nn.LSTMCell(24, 64), X[0, 0])
+        next(model.parameters()).data = STRIDED
+    else:
+        model, x = NORMS.get(kind, lambda same: same)(layer()), X
+    with enabled():
+        model.train()(x)
+        assert tenon.cache_bytes() == 0
+        model.eval()(x)
+        assert tenon.cache_bytes() > 0
+    assert_like_stock(lambda: with_gradients(model(x), model.parameters()), strides=False)
+    assert tenon.cache_bytes() == 0  # Fine-tuning in eval mode leaves no packs behind.
 
 
 def is_frozen(model):
@@ -90,13 +123,21 @@ def is_frozen(model):
         return torch.equal(model(x), before)
 
 
-def step_with_gradients(model):
-    with enabled():
-        model(X).sum().backward()
-    torch.optim.SGD(model.parameters(), 1e-4).step()
+def step_by_hand(model):
+    """Neither Tenon nor an optimizer sees this."""
+    model(X).sum().backward()
+    for param in model.parameters():
+        param.data -= 1e-4 * param.grad
 
 
-ENDINGS = [tenon.torch.unfreeze, load_other, lambda model: model.train().eval(), nn.Module.bfloat16]
+ENDINGS = [
+    tenon.torch.unfreeze,
+    load_other,
+    fused_step,
+    step_by_hand,
+    lambda model: model.train().eval(),
+    nn.Module.bfloat16,
+]
 
 
 @pytest.mark.parametrize("norm", [None, *NORMS])
@@ -109,16 +150,41 @@ def test_freeze_lasts_until_it_is_ended(norm, end):
     with enabled(), torch.no_grad():
         assert_same(model(X), expected)
     assert list(model.state_dict()) == names
+    assert [set(vars(module)) for module in model.modules()] == attributes
     assert is_frozen(model)
     end(model)
     assert not is_frozen(model)
-    assert [set(vars(module)) for module in model.modules()] == attributes
 
 
-def test_a_gradient_for_a_weight_ends_its_freeze():
-    model = tenon.torch.freeze(layer())
-    step_with_gradients(model)
-    assert not is_frozen(model)
+@pytest.mark.parametrize("norm", NORMS)
+def test_a_frozen_norm_passes_gradients_on(norm):
+    model, x = NORMS[norm](nn.ConvTranspose1d(3, 4, 2)), torch.randn(2, 3, 5, requires_grad=True)
+
+    def penalty():
+        (dx,) = torch.autograd.grad(model(x).square().sum(), x, create_graph=True)
+        return torch.autograd.grad(dx.square().sum(), list(model.parameters()))
+
+    expected = penalty()
+    tenon.torch.freeze(model)
+    assert_same(penalty(), expected)
+
+
+def test_a_gradient_for_the_input_alone_keeps_the_freeze():
+    model, x = tenon.torch.freeze(NORMS["parametrization"](layer())), X.clone().requires_grad_()
+    with enabled():
+        torch.autograd.grad(model(x).sum(), x)
+    assert is_frozen(model)
+
+
+@pytest.mark.parametrize("norm", NORMS)
+def test_a_norm_that_is_removed_leaves_a_parameter(norm):
+    model = tenon.torch.freeze(NORMS[norm](layer()))
+    check(model)
+    remove = nn.utils.remove_weight_norm if norm == "hook" else nn.utils.parametrize.remove_parametrizations
+    remove(model, "weight")
+    assert isinstance(model.weight, nn.Parameter)
+    fused_step(model)
+    check(model)
 
 
 def test_a_frozen_weight_that_is_replaced_or_moved_is_seen():
@@ -137,20 +203,34 @@ def test_freezing_again_takes_the_present_weights():
     check(tenon.torch.freeze(model))
 
 
-@pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
-def test_a_copy_of_a_frozen_model_is_its_own(clone):
-    model = tenon.torch.freeze(NORMS["hook"](layer()))
-    twin = clone(model)
-    check(twin)
-    assert not is_frozen(twin.train())
+CLONES = [copy.deepcopy, lambda model: torch.optim.swa_utils.AveragedModel(model).module]
+
+
+@pytest.mark.parametrize("clone", CLONES)
+@pytest.mark.parametrize("norm", [None, *NORMS])
+def test_a_copy_of_a_frozen_model_is_an_ordinary_one(norm, clone):
+    model = tenon.torch.freeze(NORMS[norm](layer()) if norm else layer())
+    assert not is_frozen(clone(model))
     assert is_frozen(model)
 
 
-def test_a_dropped_model_frees_its_packed_weights():
-    check(tenon.torch.freeze(layer()))
-    assert tenon.cache_bytes() > 0
-    gc.collect()
-    assert tenon.cache_bytes() == 0
+def test_a_pickle_of_a_frozen_model_does_not_need_tenon():
+    assert b"tenon" not in pickle.dumps(tenon.torch.freeze(NORMS["hook"](layer())))
+
+
+@pytest.mark.parametrize("norm", [None, "hook"])  # PyTorch's own parametrizations are cycles.
+def test_a_dropped_model_is_freed_at_once(norm):
+    gc.disable()
+    try:
+        model = tenon.torch.freeze(nn.Sequential(NORMS[norm](layer()) if norm else layer()))
+        check(model)
+        assert tenon.cache_bytes() > 0
+        storages = [weakref.ref(each.untyped_storage()) for each in (model[0].weight, *model.parameters())]
+        del model
+        assert tenon.cache_bytes() == 0
+        assert not any(storage() is not None for storage in storages)
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize(("weights", "least", "most"), [("exact", 0, 1e-5), ("bf16", 1e-5, 1e-2), ("int8", 1e-5, 2e-2)])

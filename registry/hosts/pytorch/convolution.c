@@ -1,9 +1,10 @@
-/* Hooks for transposed convolution. ATen has one operator for all convolutions, so most calls only pass through. */
+/* Hooks for convolution, plain and transposed. The forward one stands at `_convolution`, which `convolution` calls:
+ * that is the operator which TorchScript's tracer records, and so the one that a traced model runs. */
 #include "registry/hosts/pytorch/hook.h"
 
 enum { X, WEIGHT, BIAS, GEOMETRY };
 enum { BACK_DY, BACK_X, BACK_WEIGHT, BACK_BIAS_SIZES, BACK_GEOMETRY, BACK_MASK = 10 };
-enum { STRIDE, PADDING, DILATION, TRANSPOSED, OUTPUT_PADDING, GROUPS, GEOMETRY_COUNT };
+enum { STRIDE, PADDING, DILATION, TRANSPOSED, OUTPUT_PADDING, GROUPS };
 
 /* Packing a weight this small costs less than finding out if it is being trained. */
 enum { SMALL_WEIGHT = 4096 };
@@ -37,12 +38,11 @@ static bool looks_channels_last_as_2d(const struct tensor *tensor) {
 static bool stock_is_channels_last(const struct hook_call *call, int x_arg) {
     const struct tensor *x = &call->inputs[x_arg], *weight = x + 1;
     if (x->dl.ndim == 3 && weight->dl.ndim == 3) {
-        bool kept = false; /* A 1D x is made contiguous first. */
-        shim.is_contiguous(call->args[x_arg].tensor, &kept);
-        return (kept && looks_channels_last_as_2d(x)) || looks_channels_last_as_2d(weight);
+        /* A 1D x is made contiguous first. */
+        return (is_contiguous(&x->dl) && looks_channels_last_as_2d(x)) || looks_channels_last_as_2d(weight);
     }
     return (looks_channels_last(&x->dl) || looks_channels_last(&weight->dl)) &&
-           (x->dl.ndim == 4 || hook_ask(call, "keeps_channels_last_3d", x_arg, 3 + GEOMETRY_COUNT));
+           (x->dl.ndim == 4 || stock_keeps_channels_last_3d(call, x_arg));
 }
 
 static bool is_training(const struct hook_call *call) {
@@ -50,7 +50,7 @@ static bool is_training(const struct hook_call *call) {
     const DLTensor *weight = &call->inputs[WEIGHT].dl;
     int64_t elements = 1;
     for (int d = 0; d < weight->ndim; d++) elements *= weight->shape[d];
-    return elements <= SMALL_WEIGHT || hook_ask(call, "requires_grad", WEIGHT, 1);
+    return elements <= SMALL_WEIGHT || (!frozen_has(weight) && is_being_trained(call, WEIGHT));
 }
 
 static bool take_forward(struct hook_call *call) {
@@ -73,27 +73,18 @@ static bool take_backward(struct hook_call *call) {
     return hook_run(call, wanted[1] ? TENON_RUN_WEIGHTS_CHANGE : 0);
 }
 
-#define GEOMETRY_OF(g)                                                                                    \
-    (g)[STRIDE].values, (g)[STRIDE].count, (g)[PADDING].values, (g)[PADDING].count, (g)[DILATION].values, \
-        (g)[DILATION].count, (int32_t)(g)[TRANSPOSED].values[0], (g)[OUTPUT_PADDING].values,              \
-        (g)[OUTPUT_PADDING].count, (g)[GROUPS].values[0]
-
-static bool pass_forward(struct hook_call *call) {
-    const struct argument *args = call->args;
-    return shim.cpu_convolution(args[X].tensor, args[WEIGHT].tensor, args[BIAS].tensor ? &args[BIAS].tensor : NULL,
-                                GEOMETRY_OF(args + GEOMETRY), call->results) == 0;
-}
-
 static bool pass_backward(struct hook_call *call) {
     const struct argument *args = call->args, *bias = &args[BACK_BIAS_SIZES];
     const int64_t *bias_sizes = bias->values, *wanted = args[BACK_MASK].values;
     const int32_t mask[] = {(int32_t)wanted[0], (int32_t)wanted[1], (int32_t)wanted[2]};
-    return shim.cpu_convolution_backward(args[BACK_DY].tensor, args[BACK_X].tensor, args[BACK_WEIGHT].tensor,
-                                         bias->list ? &bias_sizes : NULL, bias->count,
-                                         GEOMETRY_OF(args + BACK_GEOMETRY), mask, 3, &call->results[0],
-                                         &call->results[1], &call->results[2]) == 0;
+    const struct argument *g = args + BACK_GEOMETRY;
+    return shim.cpu_convolution_backward(
+               args[BACK_DY].tensor, args[BACK_X].tensor, args[BACK_WEIGHT].tensor, bias->is_list ? &bias_sizes : NULL,
+               bias->count, g[STRIDE].values, g[STRIDE].count, g[PADDING].values, g[PADDING].count, g[DILATION].values,
+               g[DILATION].count, (int32_t)g[TRANSPOSED].values[0], g[OUTPUT_PADDING].values, g[OUTPUT_PADDING].count,
+               g[GROUPS].values[0], mask, 3, &call->results[0], &call->results[1], &call->results[2]) == 0;
 }
 
-DEFINE_HOOK(convolution, .op = "conv_transpose", .signature = "TTtLLLiLi", .take = take_forward, .pass = pass_forward);
-DEFINE_HOOK(convolution_backward, .op = "conv_transpose_backward", .signature = "TTTlLLLiLiL", .take = take_backward,
-            .pass = pass_backward);
+DEFINE_HOOK(_convolution, .op = "conv_transpose", .signature = "TTtLLLiLiiiii", .results = 1, .take = take_forward);
+DEFINE_HOOK(convolution_backward, .op = "conv_transpose_backward", .signature = "TTTlLLLiLiL", .results = 3,
+            .take = take_backward, .pass = pass_backward);

@@ -1,19 +1,16 @@
-/* The dispatcher's side of a hook: registration, the stack of arguments, and the way back to the stock kernel. */
+/* Kernels in C, from PyTorch 2.14 on: their registration, the stack of arguments, and the way back to stock. */
 #include "registry/hosts/pytorch/hook.h"
 
 #include <ctype.h>
-#include <stdlib.h>
-
-static PyObject *helpers; /* tenon.torch._hooks */
 
 /* ---- The stack ---- */
 
-/* Takes ownership of the value. Returns false if a list has more values than an argument holds. */
-static bool unpack(struct argument *arg, char kind, StableIValue value) {
+/* Takes ownership of the value. */
+static void unpack(struct argument *arg, char kind, StableIValue value) {
     *arg = (struct argument){0};
     if (kind == 't' || kind == 'l') {
         StableIValue *box = as_pointer(value);
-        if (!box) return true;
+        if (!box) return;
         value = *box;
         shim.delete_stable_ivalue(box);
     }
@@ -23,78 +20,70 @@ static bool unpack(struct argument *arg, char kind, StableIValue value) {
         shim.is_defined(as_pointer(value), &defined);
         if (defined) arg->tensor = as_pointer(value);
         else shim.delete_tensor_object(as_pointer(value));
-        return true;
+        break;
     }
     case 'L': {
         size_t size = 0;
+        arg->is_list = true;
         arg->list = as_pointer(value);
         shim.list_size(arg->list, &size);
         arg->count = (int64_t)size;
         for (size_t i = 0; i < size && i < MAX_VALUES; i++)
             shim.list_get_item(arg->list, i, (StableIValue *)&arg->values[i]);
-        return size <= MAX_VALUES;
+        break;
     }
-    default:
-        arg->count = 1;
-        arg->values[0] = (int64_t)value;
-        return true;
+    default: arg->count = 1; arg->values[0] = (int64_t)value;
     }
 }
 
-static void release_arguments(struct hook_call *call) {
-    for (int i = 0; i < call->arg_count; i++) {
-        if (call->args[i].tensor) shim.delete_tensor_object(call->args[i].tensor);
-        if (call->args[i].list) shim.delete_list(call->args[i].list);
-    }
+/* A copy of an argument that is present, for the dispatcher to own. */
+static StableIValue pack(const struct argument *arg) {
+    AtenTensorHandle tensor;
+    StableListHandle list;
+    if (arg->tensor) return shim.assign_tensors_out(arg->tensor, &tensor) ? 0 : (uintptr_t)tensor;
+    if (!arg->is_list) return arg->values[0];
+    if (shim.new_list_reserve_size(arg->count, &list)) return 0;
+    for (int64_t i = 0; i < arg->count; i++) shim.list_push_back(list, arg->values[i]);
+    return (uintptr_t)list;
 }
 
-/* ---- Through Python ---- */
+/* ---- Back to stock ---- */
 
-static PyObject *to_python(const struct argument *arg) {
-    PyObject *object;
-    if (arg->tensor) return shim.tensor_to_pyobject(arg->tensor, NULL, &object) ? torch_failed() : object;
-    if (!arg->list) return arg->count ? PyLong_FromLongLong(arg->values[0]) : Py_NewRef(Py_None);
-    object = PyList_New(arg->count);
-    for (int64_t i = 0; object && i < arg->count; i++) {
-        StableIValue value = 0;
-        shim.list_get_item(arg->list, i, &value);
-        PyObject *item = PyLong_FromLongLong((int64_t)value);
-        if (!item || PyList_SetItem(object, i, item) < 0) Py_CLEAR(object);
+bool hook_pass_to_out_form(struct hook_call *call) {
+    struct tensor first;
+    if (torch_describe(call->args[0].tensor, &first)) return false;
+    StableIValue stack[MAX_ARGUMENTS];
+    const int results = call->hook->results;
+    for (int i = 0; i < results; i++) {
+        const DLDataType dtype = i == 0 ? first.dl.dtype : (DLDataType){kDLInt, 64, 1};
+        DLTensor empty = {NULL, first.dl.device, 1, dtype, &(int64_t){0}, &(int64_t){1}, 0};
+        stack[call->arg_count + i] = (uintptr_t)torch_library.allocate(&empty);
+        if (!stack[call->arg_count + i]) return false;
     }
-    return object;
+    for (int i = 0; i < call->arg_count; i++) stack[i] = pack(&call->args[i]);
+    const char *form = strstr(call->hook->name, "_backward") ? "grad_input" : "out";
+    if (shim.call_dispatcher(call->hook->name, form, stack, TORCH_VERSION)) return false;
+    for (int i = 0; i < results; i++) call->results[i] = as_pointer(stack[i]);
+    return true;
 }
 
-/* Takes over the function, which may be NULL after a failure. */
-static PyObject *call_python(PyObject *function, const struct argument *args, int count) {
-    PyObject *tuple = function ? PyTuple_New(count) : NULL;
-    for (int i = 0; tuple && i < count; i++) {
-        PyObject *item = to_python(&args[i]);
-        if (!item || PyTuple_SetItem(tuple, i, item) < 0) Py_CLEAR(tuple);
-    }
-    PyObject *result = tuple ? PyObject_CallObject(function, tuple) : NULL;
-    Py_XDECREF(tuple);
-    Py_XDECREF(function);
-    return result;
+static bool is_on_gpu(const struct hook_call *call) {
+    int32_t device = shim.device_type_cpu();
+    for (int i = 0; i < call->arg_count && device == shim.device_type_cpu(); i++)
+        if (call->args[i].tensor) shim.get_device_type(call->args[i].tensor, &device);
+    return device != shim.device_type_cpu();
 }
 
-bool hook_ask(const struct hook_call *call, const char *question, int first, int count) {
+/* The only way that keeps the type of stock's exceptions. It runs no bytecode, and so no signal handler. */
+static void run_stock_through_python(struct hook_call *call) {
+    const struct hook *hook = call->hook;
     const PyGILState_STATE gil = PyGILState_Ensure();
-    PyObject *answer = call_python(PyObject_GetAttrString(helpers, question), call->args + first, count);
-    if (!answer && PyErr_ExceptionMatches(PyExc_KeyboardInterrupt)) PyErr_SetInterrupt();
-    if (!answer) PyErr_Clear(); /* The arguments are bad, which the plugin is about to find too. */
-    const bool yes = answer == Py_True;
-    Py_XDECREF(answer);
-    PyGILState_Release(gil);
-    return yes;
-}
-
-/* The slow way, and the only one that keeps the type of stock's exceptions. */
-static void run_stock(struct hook_call *call, uint64_t result_count) {
-    const PyGILState_STATE gil = PyGILState_Ensure();
-    PyObject *results = call_python(Py_NewRef(call->hook->stock), call->args, call->arg_count);
+    PyObject *args = hook_arguments(call, 0, (int)strcspn(hook->signature, "k"));
+    PyObject *results = args ? PyObject_CallObject(PyTuple_GetItem(hook->stock, is_on_gpu(call)), args) : NULL;
+    Py_XDECREF(args);
     if (!results) torch_throw(gil);
-    for (uint64_t i = 0; i < result_count; i++) {
-        PyObject *result = result_count > 1 ? PyTuple_GetItem(results, i) : results;
+    for (int i = 0; i < hook->results; i++) {
+        PyObject *result = hook->results > 1 ? PyTuple_GetItem(results, i) : results;
         if (result != Py_None) shim.tensor_from_pyobject(result, &call->results[i]);
     }
     Py_DECREF(results);
@@ -103,37 +92,20 @@ static void run_stock(struct hook_call *call, uint64_t result_count) {
 
 /* ---- A call ---- */
 
-void hook_handle(const struct hook *hook, StableIValue *stack, uint64_t result_count) {
-    __attribute__((cleanup(release_arguments))) struct hook_call call;
-    call.hook = hook;
-    call.input_count = call.output_count = call.attr_count = 0;
-    memset(call.results, 0, sizeof call.results);
-    bool complete = true;
-    for (call.arg_count = 0; hook->signature[call.arg_count]; call.arg_count++)
-        complete &= unpack(&call.args[call.arg_count], hook->signature[call.arg_count], stack[call.arg_count]);
-    for (int i = 0; i < call.arg_count; i++) complete &= hook->signature[i] != 'T' || call.args[i].tensor;
-
-    if (!complete || !(hook->take(&call) || (hook->pass && hook->pass(&call)))) run_stock(&call, result_count);
-    for (uint64_t i = 0; i < result_count; i++) {
+void hook_handle(const struct hook *hook, StableIValue *stack) {
+    __attribute__((cleanup(hook_end))) struct hook_call call;
+    hook_begin(&call, hook);
+    for (; hook->signature[call.arg_count]; call.arg_count++)
+        unpack(&call.args[call.arg_count], hook->signature[call.arg_count], stack[call.arg_count]);
+    if (!hook_is_complete(&call) || !(hook->take(&call) || (hook->pass && hook->pass(&call))))
+        run_stock_through_python(&call);
+    for (int i = 0; i < hook->results; i++) {
         if (!call.results[i]) shim.new_uninitialized_tensor(&call.results[i]);
         stack[i] = (uintptr_t)call.results[i];
     }
 }
 
 /* ---- Registration ---- */
-
-static struct hook *const hooks[] = {
-    &convolution_hook,
-    &convolution_backward_hook,
-    &max_pool2d_with_indices_hook,
-    &max_pool3d_with_indices_hook,
-    &max_pool2d_with_indices_backward_hook,
-    &max_pool3d_with_indices_backward_hook,
-    &max_unpool2d_hook,
-    &max_unpool3d_hook,
-    &gather_hook,
-    NULL,
-};
 
 static struct backend {
     const char *key;
@@ -151,8 +123,8 @@ PyObject *hooks_remove(PyObject *module, PyObject *unused) {
 }
 
 /* A hook stands in on each device for which a plugin has its operator. */
-static bool install(struct hook *hook) {
-    PyObject *stock = PyObject_CallMethod(helpers, "stock_kernels", "s", hook->name);
+static bool install(struct hook *hook, PyObject *stock_kernels) {
+    PyObject *stock = PyObject_CallFunction(stock_kernels, "s", hook->name);
     if (!stock) return false;
     Py_XDECREF(hook->stock);
     hook->stock = stock;
@@ -166,23 +138,13 @@ static bool install(struct hook *hook) {
     return true;
 }
 
-/* glibc keeps freed memory only up to twice the largest block that it has seen freed. Stock's large temporaries raise
- * that mark. Without them a model's activations would go back to the kernel, and be faulted in again, on every pass. */
-static void keep_activations_warm(void) {
-    enum { LARGEST_THAT_COUNTS = 31 << 20 };
-    void *volatile block = malloc(LARGEST_THAT_COUNTS);
-    free(block);
-}
-
-PyObject *hooks_install(PyObject *module, PyObject *helper_module) {
+PyObject *hooks_install(PyObject *module, PyObject *stock_kernels) {
     if (!torch_load()) return NULL;
-    keep_activations_warm();
-    Py_XDECREF(helpers);
-    helpers = Py_NewRef(helper_module);
+    if (!shim.library_impl) Py_RETURN_FALSE;
     for (size_t i = 0; hooks[i]; i++) {
-        if (install(hooks[i])) continue;
+        if (install(hooks[i], stock_kernels)) continue;
         Py_DECREF(hooks_remove(module, NULL));
         return NULL;
     }
-    Py_RETURN_NONE;
+    Py_RETURN_TRUE;
 }

@@ -1,15 +1,17 @@
-/* Kernels that stand in for PyTorch's own in its dispatcher, below autograd, and pass on what Tenon declines. */
+/* Hooks stand in for PyTorch's own kernels, below autograd. Each holds the rules for which calls Tenon takes. From
+ * PyTorch 2.14 on they are reached from kernels in C (dispatch.c), and before that from Python (functions.c). */
 #ifndef TENON_TORCH_HOOK_H
 #define TENON_TORCH_HOOK_H
 
 #include "registry/hosts/pytorch/shim.h"
 
-enum { MAX_TENSORS = 3, MAX_VALUES = 5 };
+enum { MAX_ARGUMENTS = 13, MAX_TENSORS = 3, MAX_VALUES = 5 };
 
 /* One argument of an ATen operator. An integer or a switch is a list of one; a None has neither tensor nor values. */
 struct argument {
     AtenTensorHandle tensor;
-    StableListHandle list;
+    StableListHandle list; /* the dispatcher's own, which may be longer than `values` */
+    bool is_list;
     int64_t count;
     int64_t values[MAX_VALUES];
 };
@@ -17,10 +19,12 @@ struct argument {
 struct hook_call;
 
 struct hook {
-    const char *name;      /* in ATen */
-    const char *op;        /* in the plugins */
-    const char *signature; /* T: tensor, L: list of integers or switches, i: one of those; t, l: optional. */
-    int rank;              /* its spatial axes, if they are fixed */
+    const char *name; /* in ATen, with its namespace */
+    const char *op;   /* in the plugins */
+    /* T: tensor, L: list of integers or switches, i: one of those; t, l: optional; k: an i that changes no result. */
+    const char *signature;
+    int results;
+    int rank; /* its spatial axes, if they are fixed */
     BoxedKernel kernel;
 
     /* Sets the results, or returns false. */
@@ -29,16 +33,17 @@ struct hook {
     /* Runs the stock kernel without a detour through Python, and returns false if that fails. May be NULL. */
     bool (*pass)(struct hook_call *call);
 
-    PyObject *stock; /* the kernels that it stands in for, as a Python function */
+    PyObject *stock; /* the kernels that it stands in for: a Python function for the CPU, and one for CUDA */
 };
 
 struct hook_call {
     const struct hook *hook;
-    struct argument args[11];
+    struct argument args[MAX_ARGUMENTS];
     int arg_count;
     AtenTensorHandle results[MAX_TENSORS];
 
     /* The call to the plugin, as far as the hook has put it together. */
+    const char *op;
     struct tensor inputs[MAX_TENSORS];
     size_t input_count;
     bool unbatched;
@@ -48,19 +53,42 @@ struct hook_call {
     size_t attr_count;
 };
 
-void hook_handle(const struct hook *hook, StableIValue *stack, uint64_t result_count);
+/* ---- For the two ways of reaching a hook ---- */
+
+extern struct hook *const hooks[]; /* ends with NULL */
+
+/* Starts a call without arguments. hook_end releases those that it has by then. */
+void hook_begin(struct hook_call *call, const struct hook *hook);
+void hook_end(struct hook_call *call);
+
+/* Whether the arguments are fit for `take` and `pass`: no tensor is missing, and no list is too long. */
+bool hook_is_complete(const struct hook_call *call);
+
+/* With the GIL: `count` arguments from `first`, as a tuple. */
+PyObject *hook_arguments(const struct hook_call *call, int first, int count);
+
+/* ---- Kernels in C (dispatch.c) ---- */
+
+void hook_handle(const struct hook *hook, StableIValue *stack);
 
 /* The dispatcher passes a kernel no state, so each hook needs a function of its own. */
 #define DEFINE_HOOK(aten_name, ...)                                                             \
     static void aten_name##_kernel(StableIValue *stack, uint64_t arguments, uint64_t results) { \
-        (void)arguments;                                                                        \
-        hook_handle(&aten_name##_hook, stack, results);                                         \
+        (void)arguments, (void)results;                                                         \
+        hook_handle(&aten_name##_hook, stack);                                                  \
     }                                                                                           \
-    struct hook aten_name##_hook = {.name = #aten_name, .kernel = aten_name##_kernel, __VA_ARGS__}
+    struct hook aten_name##_hook = {.name = "aten::" #aten_name, .kernel = aten_name##_kernel, __VA_ARGS__}
 
-extern struct hook convolution_hook, convolution_backward_hook, max_pool2d_with_indices_hook,
+extern struct hook _convolution_hook, convolution_backward_hook, max_pool2d_with_indices_hook,
     max_pool3d_with_indices_hook, max_pool2d_with_indices_backward_hook, max_pool3d_with_indices_backward_hook,
     max_unpool2d_hook, max_unpool3d_hook, gather_hook;
+
+/* A `pass` through the operator's form with output arguments, which is an operator of its own and so not hooked. The
+ * first result has the dtype of the first argument, and a second one holds indices. */
+bool hook_pass_to_out_form(struct hook_call *call);
+
+PyObject *hooks_install(PyObject *module, PyObject *stock_kernels);
+PyObject *hooks_remove(PyObject *module, PyObject *unused);
 
 /* ---- For `take`. All that return false have counted the call as declined. ---- */
 
@@ -78,9 +106,6 @@ bool hook_attr(struct hook_call *call, const char *name, int arg, int64_t least)
 /* Runs the plugin. With TENON_RUN_WEIGHTS_CHANGE in `flags`, frozen weights still count as constant. */
 bool hook_run(struct hook_call *call, uint32_t flags);
 
-/* Calls a function of tenon.torch._hooks on `count` arguments from `first`, and tells if it answered True. */
-bool hook_ask(const struct hook_call *call, const char *question, int first, int count);
-
 /* One value stands for all axes. */
 static inline int64_t axis_value(const struct argument *arg, int axis) {
     return arg->values[axis < arg->count ? axis : 0];
@@ -89,9 +114,23 @@ static inline int64_t axis_value(const struct argument *arg, int axis) {
 /* Whether PyTorch takes a 4D or 5D tensor for channels-last, and so gives results that layout. */
 bool looks_channels_last(const DLTensor *tensor);
 
-/* ---- For Python ---- */
+bool is_contiguous(const DLTensor *tensor);
 
-PyObject *hooks_install(PyObject *module, PyObject *helper_module);
-PyObject *hooks_remove(PyObject *module, PyObject *unused);
+/* ---- What only Python knows (ask.c). These take the GIL. ---- */
+
+/* Whether the innermost caller outside PyTorch's and Tenon's own plumbing is a module in eval mode. */
+bool caller_is_in_eval_mode(void);
+
+/* Whether an optimizer may be about to change this argument: it requires a gradient, and its module is in training. */
+bool is_being_trained(const struct hook_call *call, int arg);
+
+/* Whether stock would give a channels-last result to the 3D convolution whose arguments start with x at `x_arg`. */
+bool stock_keeps_channels_last_3d(const struct hook_call *call, int x_arg);
+
+bool in_unpool_backward(void);
+
+/* Queues a device-side assertion that the status of a GPU's operator reports no bad index. */
+bool assert_no_bad_index(AtenTensorHandle status);
+PyObject *assert_status(PyObject *module, PyObject *status); /* the same, from Python */
 
 #endif

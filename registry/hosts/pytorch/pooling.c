@@ -17,9 +17,8 @@ enum { BACK_DY, BACK_X, BACK_INDICES = 7 };
 /* Stock's 3D pool has layout rules of its own for a tensor that lacks a batch. */
 static bool read_pooled_input(struct hook_call *call, int arg) {
     if (!hook_input(call, arg)) return false;
-    bool plain = !call->unbatched || call->hook->rank < 3;
-    if (!plain) shim.is_contiguous(call->args[arg].tensor, &plain);
-    return plain || hook_decline(call, "a 3D input without a batch is not contiguous");
+    return !call->unbatched || call->hook->rank < 3 || is_contiguous(&call->inputs[call->input_count - 1].dl) ||
+           hook_decline(call, "a 3D input without a batch is not contiguous");
 }
 
 static bool take_pool(struct hook_call *call) {
@@ -45,16 +44,33 @@ static bool take_pool_backward(struct hook_call *call) {
     return hook_run(call, 0);
 }
 
-DEFINE_HOOK(max_pool2d_with_indices, .op = "max_pool", .signature = "TLLLLi", .rank = 2, .take = take_pool);
-DEFINE_HOOK(max_pool3d_with_indices, .op = "max_pool", .signature = "TLLLLi", .rank = 3, .take = take_pool);
-DEFINE_HOOK(max_pool2d_with_indices_backward, .op = "max_pool_backward", .signature = "TTLLLLiT", .rank = 2,
-            .take = take_pool_backward);
-DEFINE_HOOK(max_pool3d_with_indices_backward, .op = "max_pool_backward", .signature = "TTLLLLiT", .rank = 3,
-            .take = take_pool_backward);
+#define POOL .op = "max_pool", .signature = "TLLLLi", .results = 2, .take = take_pool, .pass = hook_pass_to_out_form
+DEFINE_HOOK(max_pool2d_with_indices, POOL, .rank = 2);
+DEFINE_HOOK(max_pool3d_with_indices, POOL, .rank = 3);
+
+#define POOL_BACKWARD                                                                             \
+    .op = "max_pool_backward", .signature = "TTLLLLiT", .results = 1, .take = take_pool_backward, \
+    .pass = hook_pass_to_out_form
+DEFINE_HOOK(max_pool2d_with_indices_backward, POOL_BACKWARD, .rank = 2);
+DEFINE_HOOK(max_pool3d_with_indices_backward, POOL_BACKWARD, .rank = 3);
 
 /* ---- Unpool ---- */
 
 enum { UNPOOL_X, INDICES, OUTPUT_SIZE, UNPOOL_STRIDE, UNPOOL_PADDING };
+
+/* A GPU's operator returns before it has read the indices, so it reports a bad one in a second output. That fails a
+ * device-side assertion, as stock's kernel does. */
+static bool run_with_indices(struct hook_call *call) {
+    if (call->inputs[0].dl.device.device_type == kDLCPU) return hook_run(call, 0);
+    call->outputs[call->output_count++] = (struct fresh){.wanted = true};
+    if (!hook_run(call, 0)) return false;
+    const bool guarded = assert_no_bad_index(call->results[1]);
+    for (int i = guarded; i < 2; i++) {
+        shim.delete_tensor_object(call->results[i]);
+        call->results[i] = NULL;
+    }
+    return guarded;
+}
 
 /* Whether any unpool has run that autograd may have recorded. */
 static atomic_bool unpool_recorded;
@@ -70,44 +86,26 @@ static bool take_unpool(struct hook_call *call) {
         allowed &= stride->count == 3 && args[UNPOOL_PADDING].count == 3 && stride->values[axis] > 0;
     if (!allowed) return hook_decline(call, "a list has a length or a value that PyTorch refuses");
     hook_output(call, true, rank == 2 && looks_channels_last(&call->inputs[0].dl));
-    return hook_run(call, 0);
+    return run_with_indices(call);
 }
 
-DEFINE_HOOK(max_unpool2d, .op = "max_unpool", .signature = "TTL", .rank = 2, .take = take_unpool);
-DEFINE_HOOK(max_unpool3d, .op = "max_unpool", .signature = "TTLLL", .rank = 3, .take = take_unpool);
+#define UNPOOL .op = "max_unpool", .results = 1, .take = take_unpool, .pass = hook_pass_to_out_form
+DEFINE_HOOK(max_unpool2d, UNPOOL, .signature = "TTL", .rank = 2);
+DEFINE_HOOK(max_unpool3d, UNPOOL, .signature = "TTLLL", .rank = 3);
 
 /* ---- Unpool's gradient ----
  * ATen has no operator for it: autograd flattens the planes and gathers along them. Taking just those gathers leaves
  * stock's autograd node in place, with its double backward, forward mode and low cost. */
 
-enum { GATHER_FROM, GATHER_DIM, GATHER_INDEX, GATHER_SPARSE };
+enum { GATHER_FROM, GATHER_DIM, GATHER_INDEX };
 
 static bool take_gather(struct hook_call *call) {
-    if (!unpool_recorded || call->args[GATHER_DIM].values[0] != -1 || !hook_ask(call, "in_unpool_backward", 0, 0) ||
+    if (!unpool_recorded || call->args[GATHER_DIM].values[0] != -1 || !in_unpool_backward() ||
         !hook_input(call, GATHER_FROM) || !read_indices(call, GATHER_INDEX))
         return false;
     hook_output(call, true, false);
-    return hook_run(call, 0);
+    return run_with_indices(call);
 }
 
-/* The form with an output argument is an operator of its own, and so not hooked. */
-static bool pass_gather(struct hook_call *call) {
-    const struct argument *args = call->args;
-    struct tensor from;
-    if (torch_describe(args[GATHER_FROM].tensor, &from)) return false;
-    int64_t size = 0, stride = 1;
-    AtenTensorHandle source, index;
-    AtenTensorHandle result =
-        torch_library.allocate(&(DLTensor){NULL, from.dl.device, 1, from.dl.dtype, &size, &stride, 0});
-    if (!result) return false;
-    shim.new_tensor_handle(args[GATHER_FROM].tensor, &source);
-    shim.new_tensor_handle(args[GATHER_INDEX].tensor, &index);
-    StableIValue stack[] = {(uintptr_t)source, args[GATHER_DIM].values[0], (uintptr_t)index,
-                            args[GATHER_SPARSE].values[0], (uintptr_t)result};
-    if (shim.call_dispatcher("aten::gather", "out", stack, TORCH_VERSION)) return false;
-    call->results[0] = as_pointer(stack[0]);
-    return true;
-}
-
-DEFINE_HOOK(gather, .op = "max_unpool_backward", .signature = "TiTi", .rank = 1, .take = take_gather,
-            .pass = pass_gather);
+DEFINE_HOOK(gather, .op = "max_unpool_backward", .signature = "TiTk", .results = 1, .rank = 1, .take = take_gather,
+            .pass = hook_pass_to_out_form);

@@ -5,14 +5,13 @@
 struct shim shim;
 static void *libraries; /* torch._C and all that it links */
 static int32_t dtype_codes[DTYPE_COUNT];
+static int32_t (*current_cuda_stream)(int32_t device, void **stream); /* only in a build for CUDA */
 
 /* ---- Loading ---- */
 
-static void *find(const char *prefix, const char *name) {
-    char symbol[64];
-    snprintf(symbol, sizeof symbol, "%s%s", prefix, name);
-    void *address = dlsym(libraries, symbol);
-    if (!address) PyErr_Format(PyExc_ImportError, "Tenon needs PyTorch 2.14 or later; this one lacks %s", symbol);
+void *torch_symbol(const char *name) {
+    void *address = dlsym(libraries, name);
+    if (!address) PyErr_Format(PyExc_ImportError, "Tenon needs PyTorch 2.6 or later; this one lacks %s", name);
     return address;
 }
 
@@ -32,11 +31,15 @@ bool torch_load(void) {
     static bool loaded;
     if (loaded) return true;
     if (!open_libraries()) return false;
-#define SHIM_FIND(result, prefix, name, parameters) \
-    if (!(shim.name = find(#prefix, #name))) return false;
-    SHIM_FUNCTIONS(SHIM_FIND)
+#define SHIM_FIND(result, prefix, name, parameters) &&(shim.name = torch_symbol(#prefix #name))
+    if (!(true SHIM_COMMON(SHIM_FIND))) return false;
+    const bool newer = dlsym(libraries, "torch_tensor_from_pyobject"); /* the last of them to arrive */
+    if (!(newer ? true SHIM_NEWER(SHIM_FIND) SHIM_DISPATCHER(SHIM_FIND) : torch_load_older())) return false;
+    current_cuda_stream = dlsym(libraries, "aoti_torch_get_current_cuda_stream");
     for (size_t i = 0; i < DTYPE_COUNT; i++) {
-        int32_t (*code)(void) = find("aoti_torch_dtype_", dtypes[i].name);
+        char name[64];
+        snprintf(name, sizeof name, "aoti_torch_dtype_%s", dtypes[i].name);
+        int32_t (*code)(void) = torch_symbol(name);
         if (!code) return false;
         dtype_codes[i] = code();
     }
@@ -81,12 +84,14 @@ bool torch_is_tensor(PyObject *object) {
     if (!tensor_type) {
         PyObject *module = PyDict_GetItemString(PyImport_GetModuleDict(), "torch._C");
         tensor_type = module ? PyObject_GetAttrString(module, "TensorBase") : NULL;
+        if (tensor_type && !torch_load()) tensor_type = Py_None; /* too old, for good */
         PyErr_Clear();
     }
     return tensor_type && PyType_Check(tensor_type) && PyObject_TypeCheck(object, (PyTypeObject *)tensor_type);
 }
 
 void *torch_failed(void) {
+    if (PyErr_Occurred()) return NULL; /* from a stand-in that went through Python */
     return PyErr_Format(PyExc_RuntimeError, "%s", shim.exception_get_what_without_backtrace());
 }
 
@@ -106,7 +111,7 @@ static int is_lazy(PyObject *object, const struct tensor *tensor) {
 
 /* Lets a copy-on-write tensor make its copy, and autograd know that what it saved has changed. */
 static bool prepare_writing(PyObject *object, AtenTensorHandle handle, struct tensor *tensor) {
-    if (tensor->dl.data && shim.get_mutable_data_ptr(handle, &tensor->dl.data)) return torch_failed();
+    if (tensor->dl.data && shim.get_data_ptr(handle, &tensor->dl.data)) return torch_failed();
     PyObject *graph = PyImport_ImportModule("torch.autograd.graph");
     PyObject *done = graph ? PyObject_CallMethod(graph, "increment_version", "O", object) : NULL;
     Py_XDECREF(graph);
@@ -149,7 +154,7 @@ static void *allocate(DLTensor *tensor) {
                                                    on_cpu ? shim.device_type_cpu() : shim.device_type_cuda(),
                                                    on_cpu ? -1 : tensor->device.device_id, &handle))
         return NULL;
-    shim.get_mutable_data_ptr(handle, &tensor->data);
+    shim.get_data_ptr(handle, &tensor->data);
     return handle;
 }
 
@@ -178,50 +183,7 @@ static void lend(TenonContext *context, DLDevice device) {
     shim.get_num_threads(&threads);
     context->parallel_for = parallel_for;
     context->concurrency = threads;
-    void *stream;
-    if (device.device_type == kDLCPU || shim.get_current_stream(device.device_id, &stream)) return;
-    shim.stream_native_handle(stream, &context->stream);
-    shim.delete_stream(stream);
+    if (device.device_type != kDLCPU) current_cuda_stream(device.device_id, &context->stream);
 }
 
 const struct library torch_library = {allocate, release, lend};
-
-/* ---- Exceptions ---- */
-
-static void release_gil(const PyGILState_STATE *gil) {
-    PyGILState_Release(*gil);
-}
-
-/* The stable functions can throw only what becomes a RuntimeError. For another type it takes PyTorch's python_error,
- * which THPUtils_unpackLongs throws when it reads -1 while an exception is pending. Should a release lack that
- * function, the exception keeps its message but not its type. */
-static void throw_with_type(void) {
-    struct vector {
-        void *begin, *end, *capacity;
-    } (*unpack_longs)(PyObject *) = dlsym(libraries, "_Z20THPUtils_unpackLongsP7_object");
-    static PyObject *minus_one;
-    if (!minus_one) minus_one = Py_BuildValue("(i)", -1);
-    if (unpack_longs && minus_one) unpack_longs(minus_one);
-}
-
-static void take_message(char *message, size_t bytes, PyGILState_STATE held) {
-    __attribute__((cleanup(release_gil), unused)) const PyGILState_STATE gil = held;
-    if (PyErr_Occurred() != PyExc_RuntimeError) throw_with_type();
-    PyObject *type, *error, *traceback;
-    PyErr_Fetch(&type, &error, &traceback);
-    PyObject *text = PyObject_Str(error);
-    const char *utf8 = text ? PyUnicode_AsUTF8AndSize(text, NULL) : NULL;
-    snprintf(message, bytes, "%s", utf8 ? utf8 : "out of memory");
-    PyErr_Clear();
-    Py_XDECREF(text);
-    Py_XDECREF(type);
-    Py_XDECREF(error);
-    Py_XDECREF(traceback);
-}
-
-void torch_throw(PyGILState_STATE gil) {
-    char message[4096];
-    take_message(message, sizeof message, gil);
-    shim.check(false, "torch_throw", "tenon", 0, message);
-    __builtin_unreachable();
-}

@@ -1,4 +1,4 @@
-from types import ModuleType
+from collections.abc import Callable
 from typing import Any
 
 # The address of the process's one TenonRegistry, for adapters that have a C library of their own.
@@ -58,10 +58,23 @@ def set_num_threads(count: int, /) -> None:
 def get_num_threads() -> int:
     """Return that count. By default it obeys the affinity mask, OMP_NUM_THREADS and a cgroup's quota."""
 
-def install_hooks(helpers: ModuleType, /) -> None:
-    """Register the C kernels in PyTorch's dispatcher. They call back into tenon.torch._hooks."""
+def install_hooks(stock_kernels: Callable[[str], tuple[Callable[..., Any], ...]], /) -> bool:
+    """Register the C kernels in PyTorch's dispatcher, or return False if its release is too old for that."""
 
 def remove_hooks() -> None: ...
+def hooked() -> dict[str, bool]:
+    """Map each ATen operator that has a hook to whether a plugin also has it for CUDA."""
+
+def take(name: str, args: tuple[Any, ...], /) -> Any:
+    """Offer a call of an ATen operator to its hook. Return the results, or None if Tenon declines."""
+
+def keep_activations_warm() -> None: ...
+def in_eval_mode() -> bool:
+    """Tell whether the innermost caller outside PyTorch's and Tenon's plumbing is a module in eval mode."""
+
+def assert_status(status: Any, /) -> None:
+    """Queue a device-side assertion that a GPU operator's `status` reports no bad index."""
+
 def freeze(tensor: Any, storage: str, /) -> None:
     """Treat a tensor as constant, and keep it alive, until `thaw`."""
 

@@ -1,49 +1,73 @@
-"""Puts Tenon's kernels into PyTorch's dispatcher, and answers what those in C cannot find out for themselves."""
+"""Puts Tenon's kernels into PyTorch's dispatcher."""
 
-import sys
+import os
 import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch._C import DispatchKey, DispatchKeySet
 
 from tenon import _core
 from tenon.torch import _lstm
 from tenon.torch._eager import eager
 
 _lock = threading.Lock()
-_library: torch.library.Library | None = None
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+_libraries: dict[str, torch.library.Library] = {}  # While enabled: the kernels in Python, by namespace.
+
+_FROZEN_BY_INDUCTOR = "Inductor's freezing has given this layer to oneDNN; compile with backend='tenon' instead"
+_OPAQUE = "the model keeps tensors in oneDNN's own layout, as after torch.jit.optimize_for_inference"
+# Operators that PyTorch's optimizers put in the place of a hooked one, what they stand for, and what to tell the user.
+_BYPASSES = {
+    "mkldnn::_convolution_pointwise": ("conv", _FROZEN_BY_INDUCTOR),
+    "mkldnn::_convolution_pointwise.binary": ("conv", _FROZEN_BY_INDUCTOR),
+    "mkldnn::_convolution_pointwise_.binary": ("conv", _FROZEN_BY_INDUCTOR),
+    "mkldnn::_convolution_transpose_pointwise": ("conv_transpose", _FROZEN_BY_INDUCTOR),
+    "aten::to_mkldnn": ("conv", _OPAQUE),
+}
 
 
 def enable() -> None:
     """Run the operators that Tenon has in Tenon from now on, in every thread. What it declines runs as before."""
-    global _library
     with _lock:
-        if _library is not None:
+        if _libraries:
             return
+        _core.keep_activations_warm()
         with _no_override_warning():
-            _core.install_hooks(sys.modules[__name__])
-        _library = torch.library.Library("aten", "IMPL")
-        _lstm.install(_library)
+            in_c = _core.install_hooks(_stock_kernels)
+        _libraries.update({namespace: torch.library.Library(namespace, "IMPL") for namespace in ("aten", "mkldnn")})
+        for name, on_gpu in () if in_c else _core.hooked().items():
+            _stand_before(name, _taker(name, on_gpu))
+        for name, why in _BYPASSES.items() if torch.backends.mkldnn.is_available() else ():
+            _stand_before(name, partial(_note_bypass, *why))
+        _lstm.install(_libraries["aten"])
 
 
 def disable() -> None:
     """Give every operator back to PyTorch's own kernels."""
-    global _library
     with _lock:
-        if _library is None:
-            return
         _core.remove_hooks()
-        _library._destroy()
-        _library = None
+        while _libraries:
+            _libraries.popitem()[1]._destroy()
+        _core.forget_hashed()
 
 
 def is_enabled() -> bool:
     """Tell whether `enable` is in force."""
-    return _library is not None
+    return bool(_libraries)
+
+
+def _operator(name: str) -> Any:
+    namespace, _, rest = name.partition("::")
+    packet, _, overload = rest.partition(".")
+    return getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
+
+
+# ---- Kernels in C ----
 
 
 @contextmanager
@@ -51,55 +75,51 @@ def _no_override_warning() -> Iterator[None]:
     """PyTorch warns once of a kernel that replaces another; of one from C, straight to stderr. Use that warning up."""
     always = torch.is_warn_always_enabled()
     torch.set_warn_always(False)
-    library = torch.library.Library("tenon_override", "DEF")
+    library = torch._C._dispatch_library("DEF", "tenon_override", "")
     library.define("nothing() -> ()")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for _ in range(2):
-            library.impl("nothing", lambda: None, "CPU", allow_override=True)
-    library._destroy()
+            library.impl("nothing", "CPU", lambda: None)
+    library.reset()
     try:
         yield
     finally:
         torch.set_warn_always(always)
 
 
-# ---- Called from C ----
+def _stock_kernels(name: str) -> tuple[Callable[..., Any], ...]:
+    """Return what runs the kernel that an operator has now, for the CPU and for CUDA. Neither may run any bytecode."""
+    if name == "aten::_convolution":
+        # It has one kernel for all devices, which no hook hides for the empty key. This way also releases the GIL.
+        return (partial(_operator(name)._handle.redispatch_boxed, DispatchKeySet(DispatchKey.Undefined)),) * 2
+    keys = (DispatchKey.CPU, DispatchKey.CUDA if torch.backends.cuda.is_built() else DispatchKey.CPU)
+    return tuple(partial(torch.library.get_kernel(name, key).call_boxed, DispatchKeySet(key)) for key in keys)
 
 
-def stock_kernels(name: str) -> Callable[..., Any]:
-    """Return a function that runs the kernel which an operator has now for its first argument's device."""
-    op = f"aten::{name}"
-    kernels = {
-        key: (torch.library.get_kernel(op, key), torch.DispatchKeySet(getattr(torch.DispatchKey, key)))
-        for key in (("CPU", "CUDA") if torch.backends.cuda.is_built() else ("CPU",))
-    }
-    keywords = [arg.name for arg in getattr(torch.ops.aten, name).default._schema.arguments if arg.kwarg_only]
+# ---- Kernels in Python ----
+
+
+def _stand_before(name: str, take: Callable[[DispatchKey, Any], Any]) -> None:
+    """Offer each call to `take`, with its device's key, just before the device's kernel. None passes the call on."""
+    redispatch = _operator(name)._handle.redispatch_boxed
 
     @eager
-    def run(*args: Any) -> Any:
-        kernel, keyset = kernels["CUDA" if any(getattr(arg, "is_cuda", False) for arg in args) else "CPU"]
-        count = len(args) - len(keywords)
-        return kernel.call_boxed(keyset, *args[:count], **dict(zip(keywords, args[count:], strict=True)))
+    def kernel(keys: DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
+        keys = keys.remove(DispatchKey.BackendSelect)
+        results = take(keys.highestPriorityTypeId(), args)
+        return redispatch(keys, *args, **kwargs) if results is None else results
 
-    return run
-
-
-@eager
-def requires_grad(weight: Tensor) -> bool:
-    return weight.requires_grad
+    _libraries[name.partition("::")[0]].impl(name, kernel, "BackendSelect", with_keyset=True)
 
 
-@eager
-def keeps_channels_last_3d(x: Tensor, weight: Tensor, _: object, *geometry: Any) -> bool:
-    """Of stock's 3D transposed convolutions only oneDNN's does, and the choice depends on sizes and settings."""
-    stride, padding, dilation, transposed, output_padding, groups = geometry
-    backend = torch._C._select_conv_backend(
-        x, weight, None, stride, padding, dilation, bool(transposed), output_padding, groups
-    )
-    return torch._C._conv_determine_backend_memory_format(x, weight, backend) == torch.channels_last_3d
+def _taker(name: str, on_gpu: bool) -> Callable[[DispatchKey, Any], Any]:
+    """Return the way to a hook for PyTorch 2.13 and older. The dispatcher leaves out arguments at their defaults."""
+    devices = (DispatchKey.CPU, DispatchKey.CUDA) if on_gpu else (DispatchKey.CPU,)
+    defaults = tuple(arg.default_value for arg in _operator(name)._schema.arguments)
+    return lambda key, args: _core.take(name, args + defaults[len(args) :]) if key in devices else None
 
 
-@eager
-def in_unpool_backward() -> bool:
-    return type(torch._C._current_autograd_node()).__name__.startswith("MaxUnpool")
+def _note_bypass(op: str, reason: str, key: DispatchKey, args: Any) -> None:
+    if key != DispatchKey.Meta:
+        _core.note_declined(op, reason)

@@ -24,6 +24,7 @@ aten = torch.ops.aten
 # Any other key marks a subclass, a mode, a transform or a lazy view, which must see stock's small operators.
 _PLAIN_KEYS = ("CPU", "AutogradCPU", "AutocastCPU", "ADInplaceOrView", "BackendSelect")
 _SPECIAL = ~reduce(or_, (DispatchKeySet(getattr(DispatchKey, key)) for key in _PLAIN_KEYS)).raw_repr()
+_CAST_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 class _Declined(Exception):
@@ -46,6 +47,7 @@ class Network(NamedTuple):
     layers: int
     bidirectional: bool
     batch_sizes: Tensor | None = None
+    serving: bool = False  # Its module is in eval mode, so a gradient is unlikely to be asked for.
 
     def slots(self, params: Sequence[Any]) -> Any:
         return _slot_picker(len(params), self.layers << self.bidirectional)((*params, None))
@@ -59,9 +61,10 @@ class Network(NamedTuple):
         return _core.run("lstm", inputs, outputs, attrs, training and storage is None)
 
     def gradients(
-        self, tensors: Sequence[Tensor], saved: Tensor, grads: Sequence[Tensor | None], wanted: Sequence[bool]
+        self, tensors: Sequence[Tensor], saved: Tensor | None, grads: Sequence[Tensor | None], wanted: Sequence[bool]
     ) -> list[Any]:
         """Return the gradient of each tensor that is wanted, given those of y, h and c."""
+        saved = self.run(tensors, training=True)[3] if saved is None else saved
         inputs = (*tensors[:3], None, self.batch_sizes, saved, *grads, *self.slots(tensors[3:]))
         requests = [FRESH if want else None for want in wanted]
         attrs = {"direction": "bidirectional" if self.bidirectional else None}
@@ -110,9 +113,9 @@ def _is_special(tensor: Tensor | None) -> bool:
 class TenonLSTM(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, network: Network, *tensors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        y, h, c, saved = network.run(tensors, training=True)
+        y, h, c, *saved = network.run(tensors, training=not network.serving)
         ctx.network = network
-        ctx.save_for_backward(saved, *tensors)
+        ctx.save_for_backward(saved[0] if saved else None, *tensors)
         ctx.set_materialize_grads(False)
         return y, h, c
 
@@ -133,7 +136,7 @@ class TenonLSTM(torch.autograd.Function):
 
 
 def _is_recorded(tensors: Sequence[Tensor]) -> bool:
-    return torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
 def _layers(network: Network, *tensors: Tensor) -> tuple[Tensor, ...]:
@@ -147,7 +150,7 @@ def _layers_with_dropout(
 ) -> tuple[Tensor, ...]:
     """One layer at a time. The masks are drawn as stock draws them, so a seed gives the same ones."""
     each, directions = len(params) // network.layers, 1 << network.bidirectional
-    if not len(h0) == len(c0) == network.layers * directions:
+    if not h0.dim() == c0.dim() == 3 or not len(h0) == len(c0) == network.layers * directions:
         raise _Declined("the number of states does not fit the layers")
     states = []
     for layer in range(network.layers):
@@ -159,16 +162,44 @@ def _layers_with_dropout(
     return x, *map(torch.cat, zip(*states, strict=True))
 
 
-def _check(x: Tensor, hx: Sequence[Tensor], params: Sequence[Tensor], casting: bool = False) -> None:
+def _check(x: Tensor, hx: Sequence[Tensor], params: Sequence[Tensor], casting: bool) -> None:
     """The plugin takes more than stock does; what stock refuses must still raise its error."""
     if len(hx) != 2 or not x.numel():
         raise _Declined("x is empty or there are not two states")
-    if not casting and torch.is_autocast_enabled("cpu"):
-        raise _Declined("under autocast only a projected LSTM is taken")
     dtype = params[0].dtype
     for tensor in params if casting else (x, *hx, *params):
         if tensor.dtype is not dtype:
             raise _Declined("the tensors differ in dtype")
+    if casting and any(tensor.dtype not in _CAST_DTYPES for tensor in (x, *hx, params[0])):
+        raise _Declined("autocast leaves a tensor's dtype as it is")
+
+
+@lru_cache
+def _probe_autocast(dtypes: tuple[torch.dtype, ...], *settings: Any) -> tuple[torch.dtype, torch.dtype] | None:
+    """Return the dtypes of stock's h and c for a padded LSTM without projection, or None if it fails on such a one.
+
+    They depend on whether it picks oneDNN, and that on the CPU, the release and the `settings`.
+    """
+    shapes = [(1, 1, 1)] * 3 + [(4, 1)]
+    x, h, c, weight = (torch.zeros(s, dtype=dtype, device="cpu") for s, dtype in zip(shapes, dtypes, strict=True))
+    try:
+        _, h, c = _compose(aten.lstm.input, x, [h, c], [weight, weight], False, 1, 0.0, False, False, False)
+    except RuntimeError:
+        return None
+    return h.dtype, c.dtype
+
+
+def _autocast(x: Tensor, h0: Tensor, c0: Tensor, weight: Tensor, projected: bool, padded: bool) -> tuple[Tensor, ...]:
+    """Give the inputs the dtypes of stock's results. Its products have the low precision, and the rest is promoted."""
+    low = torch.get_autocast_dtype("cpu")
+    wide = torch.promote_types(c0.dtype, low)
+    found: tuple[torch.dtype, torch.dtype] | None = (low if projected else wide, wide)
+    if padded and not projected:
+        dtypes = (x.dtype, h0.dtype, c0.dtype, weight.dtype)
+        found = _probe_autocast(dtypes, low, torch.is_grad_enabled(), torch.backends.mkldnn.enabled)
+    if found is None:
+        raise _Declined("PyTorch has no such LSTM under autocast")
+    return x.to(found[0]), h0.to(found[0]), c0.to(found[1])
 
 
 def _sequence(
@@ -177,15 +208,11 @@ def _sequence(
     projected = len(params) / (max(network.layers, 1) << network.bidirectional) - 2 - 2 * has_biases
     if projected not in (0, 1):
         raise _Declined("the number of parameters does not fit the layers")
-    casting = bool(projected) and torch.is_autocast_enabled("cpu")
+    casting = torch.is_autocast_enabled("cpu")
     _check(x, hx, params, casting)
     h0, c0 = hx
     if casting:
-        # Stock's products, and so y and h, have the low precision; c has what that and its own promote to.
-        if torch.float64 in (x.dtype, h0.dtype, params[0].dtype):
-            raise _Declined("autocast leaves float64 as it is")
-        low = torch.get_autocast_dtype("cpu")
-        x, h0, c0 = x.to(low), h0.to(low), c0.to(torch.promote_types(c0.dtype, low))
+        x, h0, c0 = _autocast(x, h0, c0, params[0], bool(projected), network.batch_sizes is None)
     if dropout and network.layers > 1:
         return _layers_with_dropout(network, x, h0, c0, params, dropout)
     return _layers(network, x, h0, c0, *params)
@@ -203,7 +230,9 @@ def _lstm_input(
     batch_first: bool,
 ) -> tuple[Tensor, ...]:
     x = x.transpose(0, 1) if batch_first else x  # Stock's y is time-major in memory too.
-    y, h, c = _sequence(Network(layers, bidirectional), x, hx, params, has_biases, dropout if train else 0)
+    y, h, c = _sequence(
+        Network(layers, bidirectional, None, not train), x, hx, params, has_biases, dropout if train else 0
+    )
     return y.transpose(0, 1) if batch_first else y, h, c
 
 
@@ -218,10 +247,8 @@ def _lstm_data(
     train: bool,
     bidirectional: bool,
 ) -> tuple[Tensor, ...]:
-    return _sequence(Network(layers, bidirectional, batch_sizes), x, hx, params, has_biases, dropout if train else 0)
-
-
-_ONE_LAYER = Network(1, False)
+    network = Network(layers, bidirectional, batch_sizes, not train)
+    return _sequence(network, x, hx, params, has_biases, dropout if train else 0)
 
 
 def _lstm_cell(
@@ -230,10 +257,14 @@ def _lstm_cell(
     if (b_ih is None) != (b_hh is None):
         raise _Declined("the cell has one bias of two")
     params = (w_ih, w_hh) if b_ih is None or b_hh is None else (w_ih, w_hh, b_ih, b_hh)
-    _check(x, hx, params)
+    casting = torch.is_autocast_enabled("cpu")
+    _check(x, hx, params, casting)
     h, c = hx
+    if casting:
+        x, h, c = _autocast(x, h, c, w_ih, projected=False, padded=False)
     if _is_recorded((x, h, c, *params)):
-        _, h, c = _layers(_ONE_LAYER, x.unsqueeze(0), h.unsqueeze(0), c.unsqueeze(0), *params)
+        network = Network(1, False, None, _core.in_eval_mode())
+        _, h, c = _layers(network, x.unsqueeze(0), h.unsqueeze(0), c.unsqueeze(0), *params)
         return h.squeeze_(0), c.squeeze_(0)
     # Making views would take as long as a small cell does.
     attrs = {"weight_storage": _core.frozen(w_ih)}
@@ -254,13 +285,15 @@ def _hook(op: Any, take: Callable[..., Any]) -> Callable[..., Any]:
     @eager
     def kernel(keys: DispatchKeySet, *args: Any) -> Any:
         try:
-            if keys.raw_repr() & _SPECIAL or forward_ad._current_level >= 0:
+            if keys.raw_repr() & _SPECIAL or forward_ad._current_level >= 0 or torch._C._is_tracing():
                 raise _Declined("the call is being traced or transformed, or a tensor is not a plain one on the CPU")
             return take(*args)
         except _Declined as reason:
             _core.note_declined("lstm", str(reason))
-        except (ValueError, MemoryError):
-            pass  # The plugin has declined, or the call is bad and stock is to say so.
+        except (ValueError, MemoryError) as error:
+            # The plugin has declined, or the call is bad and stock is to say so. Any other is a signal handler's.
+            if not str(error).startswith("lstm: "):
+                raise
         return _pass_on(op, keys, args)
 
     return kernel

@@ -54,6 +54,15 @@ def _run(name: str, inputs: tuple[Any, ...], count: int = 1, **attrs: Any) -> An
     return results if count > 1 else results[0]
 
 
+def _run_with_indices(name: str, values: Tensor, indices: Tensor, **attrs: Any) -> Any:
+    """A GPU's operator returns before it has read the indices, so it reports a bad one in a second output."""
+    if values.is_cpu:
+        return _run(name, (values, indices), **attrs)
+    result, status = _run(name, (values, indices), 2, **attrs)
+    _core.assert_status(status)
+    return result
+
+
 def _empty(x: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None, last: bool | None = None) -> Tensor:
     """A result like those of `_run`, for tracing."""
     last = _is_channels_last(x) if last is None else last and len(shape) > 2
@@ -142,13 +151,13 @@ _define(
 )
 _define(
     "max_unpool(Tensor x, Tensor indices, SymInt[] output_size) -> Tensor",
-    lambda x, indices, size: _run("max_unpool", (x, indices), output_size=size),
+    lambda x, indices, size: _run_with_indices("max_unpool", x, indices, output_size=size),
     _unpooled,
     lambda _, dy, x, indices, size: (ops.max_unpool_backward(dy, indices),),
 )
 _define(
     "max_unpool_backward(Tensor dy, Tensor indices) -> Tensor",
-    lambda dy, indices: _run("max_unpool_backward", (dy, indices)),
+    lambda dy, indices: _run_with_indices("max_unpool_backward", dy, indices),
     lambda dy, indices: _empty(dy, indices.shape),
     lambda _, grad, dy, indices: (ops.max_pool_backward(grad, indices, dy.shape),),
 )
@@ -193,8 +202,7 @@ def _lstm_fake(x: Tensor, h0: Tensor, c0: Tensor, params: list[Tensor], layers: 
 
 def _lstm_backward(tensors: list[Tensor], grads: list[Tensor], layers: int, bidirectional: bool) -> list[Tensor]:
     """What the plugin saves has a shape of its own, which tracing cannot know, so the forward pass runs again."""
-    network = Network(layers, bidirectional)
-    return network.gradients(tensors, network.run(tensors, training=True)[3], grads, [True] * len(tensors))
+    return Network(layers, bidirectional).gradients(tensors, None, grads, [True] * len(tensors))
 
 
 def _lstm_gradient(results: Any, dy: Tensor, dh: Tensor, dc: Tensor, *inputs: Any) -> Any:
