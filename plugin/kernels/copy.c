@@ -7,6 +7,7 @@
 #include <stdlib.h>
 
 enum { VECTOR_BYTES = LANES * 4 };
+enum { WIDE_TILE = 8 }; /* the side of a tile of 8-byte elements: a cache line, whatever the vector */
 
 /* One layer of a box. It travels by value, so that stores cannot be taken to change it. */
 struct sheet {
@@ -127,7 +128,7 @@ INLINE void transpose_tile(struct sheet s, const int item, const bool whole) {
 }
 
 /* A whole square of 8-byte elements: one perfect shuffle for each bit of its side. */
-INLINE void transpose_wide_tile(struct sheet s) {
+INLINE void transpose_wide_square(struct sheet s) {
     enum { SIDE = LANES / 2 };
     vec v[SIDE], old[SIDE];
     UNROLL
@@ -148,16 +149,28 @@ INLINE void transpose_wide_tile(struct sheet s) {
     for (int i = 0; i < SIDE; i++) vec_store(s.to + i * s.rows.to, v[i]);
 }
 
+INLINE void transpose_wide_tile(struct sheet s) {
+    UNROLL
+    for (int r = 0; r < WIDE_TILE; r += LANES / 2) {
+        UNROLL
+        for (int c = 0; c < WIDE_TILE; c += LANES / 2) transpose_wide_square(part_of(s, r, LANES / 2, c, LANES / 2));
+    }
+}
+
 /* Goes along the lines of the side whose lines lie further apart, so that few of those are open at once. */
 INLINE void transpose_tiles(struct sheet s, const int item) {
-    const int width = VECTOR_BYTES / item, height = item == 8 ? LANES / 2 : LANES;
+    const int width = item == 8 ? WIDE_TILE : VECTOR_BYTES / item, height = item == 8 ? WIDE_TILE : LANES;
     const bool along_rows = llabs(s.columns.from) > llabs(s.rows.to);
     const bool prefetches = llabs(s.columns.from) <= 1024 * item; /* further apart, lines would evict each other */
+    const bool steps_back = (LANES < 16 || item == 8) && s.rows.size >= height && s.columns.size >= width;
     /* A store across two cache lines is slow unless both are there already. */
     const bool straddles = s.rows.to % VECTOR_BYTES != 0 && s.rows.to > 4 * VECTOR_BYTES;
     const int64_t next_store = along_rows ? height * s.rows.to + VECTOR_BYTES - 1 : 3 * VECTOR_BYTES - 1;
     for (int64_t r = 0, c = 0; r < s.rows.size && c < s.columns.size;) {
-        const struct sheet tile = part_of(s, r, height, c, width);
+        struct sheet tile = part_of(s, r, height, c, width);
+        /* Without masks a partial tile costs more than a whole one, which may as well overlap its neighbour. */
+        if (steps_back && 4 * tile.rows.size * tile.columns.size > height * width)
+            tile = part_of(s, min64(r, s.rows.size - height), height, min64(c, s.columns.size - width), width);
         const bool whole = tile.rows.size == height && tile.columns.size == width;
         if (whole && prefetches) {
             UNROLL
@@ -240,13 +253,18 @@ INLINE bool try_weave(struct sheet s, const int item) {
            weaves(s, item, 7) || weaves(s, item, 8);
 }
 
+/* Elements of 8 bytes go on vectors only in whole squares. */
+INLINE bool has_no_wide_tile(struct sheet s, const int item) {
+    return item == 8 && min64(s.rows.size, s.columns.size) < WIDE_TILE;
+}
+
 INLINE void move_box(const struct copy_box *box, const int item) {
     for (int64_t layer = 0; layer < box->axes[LAYERS].size; layer++) {
         const struct sheet s = sheet_of(box, layer);
         const bool contiguous = s.columns.to == item;
         if (contiguous && s.columns.from == item) move_rows((const struct sheet[]){s}, s.columns.size * item);
         else if (contiguous && s.columns.from == 0 && item <= 4) fill_rows(s, item);
-        else if (!contiguous || s.rows.from != item) move_elements(s, item);
+        else if (!contiguous || s.rows.from != item || has_no_wide_tile(s, item)) move_elements(s, item);
         else if (item == 8 || !try_weave(s, item)) transpose((const struct sheet[]){s}, item);
     }
 }
