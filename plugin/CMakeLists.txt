@@ -7,6 +7,7 @@ target_link_libraries(tenon_core PUBLIC tenon_bridge m)
 
 add_library(tenon_cpu MODULE table.c cpu.c ${op_sources})
 target_link_libraries(tenon_cpu PRIVATE tenon_core)
+target_include_directories(tenon_cpu SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
 # oneDNN keeps state on the host's threads, so its code must outlive dlclose.
 target_link_options(tenon_cpu PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map
                     LINKER:-z,nodelete)

@@ -5,6 +5,7 @@ extern const struct op conv_transpose_op, conv_transpose_backward_op;
 extern const struct op lstm_op, lstm_backward_op;
 extern const struct op max_pool_op, max_pool_backward_op, max_unpool_op, max_unpool_backward_op, avg_unpool_op,
     convert_op;
+extern const struct op graph_op;
 
 static const TenonOperator *const operators[] = {
     &conv_transpose_op.record, &conv_transpose_backward_op.record,
@@ -12,6 +13,7 @@ static const TenonOperator *const operators[] = {
     &max_pool_op.record,       &max_pool_backward_op.record,
     &max_unpool_op.record,     &max_unpool_backward_op.record,
     &avg_unpool_op.record,     &convert_op.record,
+    &graph_op.record,
 };
 
 const TenonPlugin *tenon_get_plugin(uint32_t abi_major, uint32_t abi_minor) {

@@ -70,14 +70,19 @@ void attr_axes(struct call *call, int index, int rank, int64_t least, int64_t un
         out[3 - rank + axis] = in_range(call, attr, attr->count == 1 ? 0 : axis, least, (int64_t)1 << 56);
 }
 
+int word_position(const char *words, const char *text, size_t text_length) {
+    for (int position = 0; *words; position++) {
+        const size_t length = strcspn(words, ",");
+        if (length == text_length && strncasecmp(words, text, length) == 0) return position;
+        words += length + strspn(words + length, ", ");
+    }
+    return -1;
+}
+
 int attr_choice(struct call *call, int index, const char *words) {
     const TenonAttr *attr = call->attrs[index];
-    const char *word = words;
-    for (int position = 0; *word; position++) {
-        const size_t length = strcspn(word, ",");
-        if (length == attr->count && strncasecmp(word, attr->values, length) == 0) return position;
-        word += length + strspn(word + length, ", ");
-    }
+    const int position = word_position(words, attr->values, attr->count);
+    if (position >= 0) return position;
     call_fail(call, TENON_INVALID, "%s is '%.*s'; it must be one of %s", attr->name, (int)min64(attr->count, 64),
               (const char *)attr->values, words);
     return 0;

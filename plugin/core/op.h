@@ -155,6 +155,7 @@ void attr_axes(struct call *call, int index, int rank, int64_t least, int64_t un
 
 /* The position of its word, in any letter case, among `words`, which are separated by ", ". */
 int attr_choice(struct call *call, int index, const char *words);
+int word_position(const char *words, const char *text, size_t text_length); /* -1 if it is none of them */
 
 /* ---- Constants and their packed forms (plan.c) ---- */
 

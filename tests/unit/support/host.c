@@ -49,6 +49,7 @@ static void parallel_for(void *pool, int64_t count, TenonTask task, void *closur
 static void keep_line(void *user, const char *line) {
     struct test_call *call = user;
     snprintf(call->log, sizeof call->log, "%s", line);
+    call->log_lines++;
 }
 
 static size_t to_args(struct tensor *const *tensors, TenonArg *args) {

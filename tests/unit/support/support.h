@@ -125,6 +125,7 @@ struct test_call {
     enum order order;
     char message[512]; /* why it failed */
     char log[1024];    /* the last line logged */
+    int log_lines;
 };
 
 const TenonOperator *find_operator(const char *name);

@@ -1,0 +1,289 @@
+#include "plugin/kernels/chain.h"
+
+#include "plugin/core/arith.h"
+#include "plugin/kernels/vec_dtype.h"
+#include "plugin/kernels/vec_math.h"
+
+#include <math.h>
+
+/* ---- Functions of a vector ---- */
+
+INLINE vec square_root(vec x) {
+#if LANES == 16
+    return _mm512_sqrt_ps(x);
+#elif LANES == 8
+    return _mm256_sqrt_ps(x);
+#else
+#define ROOT_OF_LANE(lane) sqrtf(x[lane])
+    return (vec){EACH_LANE(ROOT_OF_LANE)};
+#endif
+}
+
+/* exp(x / 2) is a normal number wherever exp(x) is neither 0 nor infinite. */
+INLINE vec exponential(vec x) {
+    vec scale;
+    const vec rest = vec_exp_parts(vec_at_most(x * 0.5F, vec_splat(80)), &scale), root = vec_fma(rest, scale, scale);
+    return root * root;
+}
+
+/* Up to here the parts of pi below have so few bits that their products with a count of half turns are exact. */
+#define MOST_REDUCED 8192.F
+
+/* sin(x - turns * pi), where that is within pi / 2 of zero. */
+INLINE vec reduced_sine(vec x, vec turns) {
+    vec r = vec_fma(turns, vec_splat(-0x1.92p1F), x);
+    r = vec_fma(turns, vec_splat(-0x1.fb4p-11F), r);
+    r = vec_fma(turns, vec_splat(-0x1.4442d2p-23F), r);
+    const vec r2 = r * r;
+    vec series = vec_fma(r2, vec_splat(-1.F / 39916800), vec_splat(1.F / 362880));
+    series = vec_fma(r2, series, vec_splat(-1.F / 5040));
+    series = vec_fma(r2, series, vec_splat(1.F / 120));
+    series = vec_fma(r2, series, vec_splat(-1.F / 6));
+    return vec_fma(r * r2, series, r);
+}
+
+static __attribute__((noinline)) vec redo_large(vec x, vec result, float (*function)(float)) {
+    for (int lane = 0; lane < LANES; lane++)
+        if (fabsf(x[lane]) > MOST_REDUCED) result[lane] = function(x[lane]);
+    return result;
+}
+
+enum wave { SINE, COSINE, SINE_OF_ANY_SIGN };
+
+INLINE vec wave(vec x, const enum wave kind) {
+    const vec shifter = vec_splat(0x1.8p23F), per_pi = vec_splat(0.318309886F); /* rounds to a whole number */
+    const vec shifted = kind == COSINE ? vec_fma(x, per_pi, vec_splat(0.5F)) + shifter : vec_fma(x, per_pi, shifter);
+    vec result = reduced_sine(x, kind == COSINE ? shifted - shifter - 0.5F : shifted - shifter);
+    if (kind != SINE_OF_ANY_SIGN) result = (vec)((uvec)result ^ (uvec)shifted << 31);
+    if (__builtin_expect(vec_any(vec_abs(x) > MOST_REDUCED), 0))
+        return redo_large(x, result, kind == COSINE ? cosf : sinf);
+    return result;
+}
+
+/* For z >= 0, by Abramowitz and Stegun 7.1.26, which is within 1.5e-7. */
+INLINE vec complementary_error(vec z) {
+    const vec t = 1 / vec_fma(z, vec_splat(0.3275911F), vec_splat(1));
+    vec series = vec_fma(t, vec_splat(1.061405429F), vec_splat(-1.453152027F));
+    series = vec_fma(t, series, vec_splat(1.421413741F));
+    series = vec_fma(t, series, vec_splat(-0.284496736F));
+    series = vec_fma(t, series, vec_splat(0.254829592F));
+    return series * t * vec_exp_negative(-z * z);
+}
+
+/* Near zero 1 - erfc would cancel, so Taylor's series takes over. */
+INLINE vec error_function(vec x) {
+    const vec x2 = x * x, far = 1 - complementary_error(vec_abs(x));
+    vec series = vec_fma(x2, vec_splat(-1.F / 1320), vec_splat(1.F / 216));
+    series = vec_fma(x2, series, vec_splat(-1.F / 42));
+    series = vec_fma(x2, series, vec_splat(1.F / 10));
+    series = vec_fma(x2, series, vec_splat(-1.F / 3));
+    return vec_select(x2 < 0.25F, vec_fma(x * x2, series, x) * 1.12837917F, vec_select(x < 0, -far, far));
+}
+
+INLINE vec gelu(vec x) {
+    const vec tail = complementary_error(vec_abs(x) * 0.707106781F) * 0.5F;
+    return x * vec_select(x < 0, tail, 1 - tail);
+}
+
+INLINE vec elu(vec x, vec alpha) {
+    vec scale;
+    const vec rest = vec_exp_parts(vec_at_most(x, vec_splat(0)), &scale);
+    return vec_select(x > 0, x, alpha * vec_fma(rest, scale, scale - 1));
+}
+
+INLINE vec leaky_relu(vec x, vec slope) {
+    return vec_select(x < 0, x * slope, x);
+}
+
+INLINE vec apply(const enum vector_op op, vec a, vec b, vec c, vec d, vec alpha, vec beta) {
+    switch (op) {
+    case VECTOR_LINEAR: return vec_fma(a, alpha, beta);
+    case VECTOR_CLIP: return vec_at_most(vec_at_least(a, alpha), beta);
+    case VECTOR_ABS: return vec_abs(a);
+    case VECTOR_SQUARE: return a * a;
+    case VECTOR_SQRT: return square_root(a);
+    case VECTOR_RSQRT: return 1 / square_root(a);
+    case VECTOR_RECIPROCAL: return 1 / a;
+    case VECTOR_EXP: return exponential(a);
+    case VECTOR_SIN: return wave(a, SINE);
+    case VECTOR_COS: return wave(a, COSINE);
+    case VECTOR_ERF: return error_function(a);
+    case VECTOR_TANH: return vec_tanh(a);
+    case VECTOR_SIGMOID: return vec_sigmoid(a);
+    case VECTOR_SILU: return a * vec_sigmoid(a);
+    case VECTOR_LEAKY_RELU: return leaky_relu(a, alpha);
+    case VECTOR_ELU: return elu(a, alpha);
+    case VECTOR_GELU: return gelu(a);
+    /* (1 + tanh(u)) / 2 = sigmoid(2 u) */
+    case VECTOR_GELU_TANH: return a * vec_sigmoid(a * vec_fma(a * a, vec_splat(0.0713548163F), vec_splat(1.59576912F)));
+    case VECTOR_ROUND_BF16: return vec_from_bits(DTYPE_BF16, vec_to_bits(DTYPE_BF16, a));
+    case VECTOR_ROUND_F16: return vec_from_bits(DTYPE_F16, vec_to_bits(DTYPE_F16, a));
+    case VECTOR_ADD: return a + b;
+    case VECTOR_SUB: return a - b;
+    case VECTOR_MUL: return a * b;
+    case VECTOR_DIV: return a / b;
+    case VECTOR_MIN: return vec_select(vec_is_nan(b), b, vec_at_most(a, b));
+    case VECTOR_MAX: return vec_select(vec_is_nan(b), b, vec_at_least(a, b));
+    case VECTOR_PRELU: return leaky_relu(a, b);
+    case VECTOR_SNAKE: b = wave(a * b, SINE_OF_ANY_SIGN); return vec_fma(b * b, c, a);
+    case VECTOR_NORMALIZE: return vec_fma(a - b, c, d);
+    case VECTOR_NORMALIZE_CLIP: return vec_at_most(vec_at_least(vec_fma(a - b, c, d), alpha), beta);
+    case VECTOR_NORMALIZE_LEAKY_RELU: return leaky_relu(vec_fma(a - b, c, d), alpha);
+    default: return a;
+    }
+}
+
+/* ---- Steps ---- */
+
+/* The loads of operands that `op` does not use fold away. */
+INLINE void run_step(const enum vector_op op, const struct vector_step *step, const struct block *blocks, int64_t rows,
+                     int64_t columns) {
+    const struct block to = blocks[step->to], a = blocks[step->from[0]], b = blocks[step->from[1]],
+                       c = blocks[step->from[2]], d = blocks[step->from[3]];
+    const vec alpha = vec_splat(step->alpha), beta = vec_splat(step->beta);
+    const int rest = (int)(columns % LANES);
+    const int64_t whole = columns - rest;
+#define AT(block, i) ((block).data + row * (block).pitch + (i))
+    for (int64_t row = 0; whole && row < rows; row++)
+        for (int64_t i = 0; i < whole; i += LANES)
+            vec_store(AT(to, i), apply(op, vec_load(AT(a, i)), vec_load(AT(b, i)), vec_load(AT(c, i)),
+                                       vec_load(AT(d, i)), alpha, beta));
+    for (int64_t row = 0; rest && row < rows; row++)
+        vec_store_n(AT(to, whole),
+                    apply(op, vec_load_n(AT(a, whole), rest), vec_load_n(AT(b, whole), rest),
+                          vec_load_n(AT(c, whole), rest), vec_load_n(AT(d, whole), rest), alpha, beta),
+                    rest);
+}
+
+static void run(const struct vector_step *steps, int count, const struct block *blocks, int64_t rows, int64_t columns) {
+#define STEP(op) \
+    case op: run_step(op, step, blocks, rows, columns); break
+    for (const struct vector_step *step = steps; step < steps + count; step++) {
+        switch (step->op) {
+            STEP(VECTOR_COPY);
+            STEP(VECTOR_LINEAR);
+            STEP(VECTOR_CLIP);
+            STEP(VECTOR_ABS);
+            STEP(VECTOR_SQUARE);
+            STEP(VECTOR_SQRT);
+            STEP(VECTOR_RSQRT);
+            STEP(VECTOR_RECIPROCAL);
+            STEP(VECTOR_EXP);
+            STEP(VECTOR_SIN);
+            STEP(VECTOR_COS);
+            STEP(VECTOR_ERF);
+            STEP(VECTOR_TANH);
+            STEP(VECTOR_SIGMOID);
+            STEP(VECTOR_SILU);
+            STEP(VECTOR_LEAKY_RELU);
+            STEP(VECTOR_ELU);
+            STEP(VECTOR_GELU);
+            STEP(VECTOR_GELU_TANH);
+            STEP(VECTOR_ROUND_BF16);
+            STEP(VECTOR_ROUND_F16);
+            STEP(VECTOR_ADD);
+            STEP(VECTOR_SUB);
+            STEP(VECTOR_MUL);
+            STEP(VECTOR_DIV);
+            STEP(VECTOR_MIN);
+            STEP(VECTOR_MAX);
+            STEP(VECTOR_PRELU);
+            STEP(VECTOR_SNAKE);
+            STEP(VECTOR_NORMALIZE);
+            STEP(VECTOR_NORMALIZE_CLIP);
+            STEP(VECTOR_NORMALIZE_LEAKY_RELU);
+        case VECTOR_OPS: break;
+        }
+    }
+}
+
+static void spread(struct block to, struct block from, int64_t rows, int64_t columns) {
+    for (int64_t row = 0; row < rows; row++) {
+        const vec value = vec_splat(*AT(from, 0));
+        for (int64_t i = 0; i < columns; i += LANES) vec_store_n(AT(to, i), value, lanes_for(columns - i));
+    }
+}
+
+/* ---- Sums ----
+ * A short run is summed in f32 as differences from its first value, which are small however large the mean is. The
+ * totals are f64, in which sum(x^2) - sum(x)^2 / n keeps more digits than f32 data has. */
+
+enum { RUN = 64 }; /* terms in a lane */
+
+INLINE vec finite_or_zero(vec x) {
+    return vec_select(vec_abs(x) < INFINITY, x, vec_splat(0));
+}
+
+/* Adds a run of `count` terms in each of the first n lanes to the totals. */
+INLINE void add_run(vec origin, vec sum, vec square, int64_t count, int n, double *sums, double *squares) {
+    const dvec o = __builtin_convertvector(origin, dvec), s = __builtin_convertvector(sum, dvec);
+    const dvec total = o * (double)count + s, total_square = (total + s) * o + __builtin_convertvector(square, dvec);
+    for (int lane = 0; lane < n; lane++) sums[lane] += total[lane];
+    for (int lane = 0; lane < n; lane++) squares[lane] += total_square[lane];
+}
+
+/* Sums `count` vectors of n lanes that lie `stride` apart, in chains enough to hide an addition's latency. */
+INLINE void sum_vectors(const float *x, int64_t stride, int64_t count, int n, double *sums, double *squares) {
+    enum { CHAINS = 4 };
+    for (; count > 0; count -= RUN, x += RUN * stride) {
+        const int64_t terms = min64(count, RUN);
+        const vec origin = finite_or_zero(vec_load_n(x, n));
+        vec sum[CHAINS] = {0}, square[CHAINS] = {0};
+        for (int64_t i = 0; i < terms; i += CHAINS) {
+            UNROLL
+            for (int k = 0; k < CHAINS; k++) {
+                if (i + k >= terms) continue;
+                const vec difference = vec_load_n(x + (i + k) * stride, n) - origin;
+                sum[k] += difference;
+                square[k] = vec_fma(difference, difference, square[k]);
+            }
+        }
+        add_run(origin, sum[0] + sum[1] + (sum[2] + sum[3]), square[0] + square[1] + (square[2] + square[3]), terms, n,
+                sums, squares);
+        if (count <= RUN) break;
+    }
+}
+
+static void sum_columns(struct block x, int64_t rows, int64_t columns, double *restrict sums,
+                        double *restrict squares) {
+    for (int64_t row = 0; row < rows; row += RUN) {
+        const int64_t count = min64(rows - row, RUN);
+        int64_t i = 0;
+        for (; i + LANES <= columns; i += LANES) sum_vectors(AT(x, i), x.pitch, count, LANES, sums + i, squares + i);
+        if (i < columns) sum_vectors(AT(x, i), x.pitch, count, (int)(columns - i), sums + i, squares + i);
+    }
+}
+
+static void sum_rows(struct block x, int64_t rows, int64_t columns, double *sums, double *squares) {
+    const int64_t vectors = columns / LANES;
+    for (int64_t row = 0; row < rows; row++) {
+        double lane_sums[LANES] = {0}, lane_squares[LANES] = {0}, sum = 0, square = 0;
+        sum_vectors(AT(x, 0), LANES, vectors, LANES, lane_sums, lane_squares);
+        for (int lane = 0; vectors && lane < LANES; lane++) {
+            sum += lane_sums[lane];
+            square += lane_squares[lane];
+        }
+        for (int64_t i = vectors * LANES; i < columns; i++) {
+            sum += *AT(x, i);
+            square += (double)*AT(x, i) * *AT(x, i);
+        }
+        sums[row] += sum;
+        squares[row] += square;
+    }
+}
+
+static void weigh(struct block to, const struct taps *given, int64_t rows, int64_t columns) {
+    const struct taps taps = *given;
+    for (int64_t row = 0; row < rows; row++) {
+        for (int64_t i = 0; i < columns; i += LANES) {
+            const int n = lanes_for(columns - i);
+            const float *from = AT(taps.block, i);
+            vec sum = vec_load_n(from, n) * taps.first;
+            for (int64_t tap = 1; tap < taps.count; tap++)
+                sum = vec_fma(vec_load_n(from + tap * taps.stride, n), vec_splat(taps.rest), sum);
+            vec_store_n(AT(to, i), sum, n);
+        }
+    }
+}
+
+const struct chain_kernels KERNEL_TABLE(chain) = {run, spread, sum_columns, sum_rows, weigh};
