@@ -49,7 +49,7 @@ test-python: python
 test-c: all
 	ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure
 
-# Everything takes about 10 minutes and rewrites docs/performance.md. For a part: make bench ARGS=--help
+# Everything takes about half an hour and rewrites docs/performance.md. For a part: make bench ARGS=--help
 bench: python
 	$(if $(filter $(VENV)/%,$(PYTHON)),$(PYTHON) -m pip install --quiet --no-compile --group test --group bench)
 	PYTHONPATH=tests $(PYTHON) -m bench --build $(BUILD) $(ARGS)
