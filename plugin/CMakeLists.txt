@@ -5,7 +5,7 @@ file(GLOB kernel_sources CONFIGURE_DEPENDS kernels/*.c)
 add_library(tenon_core STATIC ${core_sources})
 target_link_libraries(tenon_core PUBLIC tenon_bridge m)
 
-add_library(tenon_cpu MODULE table.c cpu.c ${op_sources})
+add_library(tenon_cpu MODULE table.c ${op_sources})
 target_link_libraries(tenon_cpu PRIVATE tenon_core)
 target_include_directories(tenon_cpu SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
 # oneDNN keeps state on the host's threads, so its code must outlive dlclose.

@@ -89,9 +89,11 @@ bool nested_run(struct call *call, char *shared);
 /* What the kernels run on, such as "avx512", for the log. Each plugin defines it beside its table. */
 const char *plugin_target(void);
 
-#define OP_RECORD(name_, doc_, device_, inputs_, outputs_, attrs_, samples_)                                          \
+/* A version rises when a released schema gains something. */
+#define OP_RECORD(...) OP_RECORD_AT(1, __VA_ARGS__)
+#define OP_RECORD_AT(version_, name_, doc_, device_, inputs_, outputs_, attrs_, samples_)                             \
     {                                                                                                                 \
-        .size = TENON_OPERATOR_SIZE, .name = (name_), .doc = (doc_), .version = 1, .device_type = (device_),          \
+        .size = TENON_OPERATOR_SIZE, .name = (name_), .doc = (doc_), .version = (version_), .device_type = (device_), \
         .inputs = (inputs_), .input_count = COUNT_OF(inputs_), .outputs = (outputs_),                                 \
         .output_count = COUNT_OF(outputs_), .attrs = (attrs_), .attr_count = COUNT_OF(attrs_), .samples = (samples_), \
         .sample_count = COUNT_OF(samples_), .infer = op_infer, .create = op_create, .query = op_query, .run = op_run, \

@@ -83,35 +83,80 @@ static void fill(float *to, int64_t count, const float *pattern, int64_t period)
         memcpy(to + done, to, min64(done, count - done) * sizeof(float));
 }
 
-/* x Phi(x), with erfc by Abramowitz and Stegun 7.1.26, which is within 1.5e-7. */
-INLINE vec gelu(vec x) {
-    const vec z = vec_abs(x) * 0.707106781F, t = 1 / vec_fma(z, vec_splat(0.3275911F), vec_splat(1));
-    vec series = vec_fma(t, vec_splat(1.061405429F), vec_splat(-1.453152027F));
-    series = vec_fma(t, series, vec_splat(1.421413741F));
-    series = vec_fma(t, series, vec_splat(-0.284496736F));
-    series = vec_fma(t, series, vec_splat(0.254829592F));
-    const vec tail = series * t * vec_exp_negative(-z * z) * 0.5F;
-    return x * vec_select(x < 0, tail, 1 - tail);
-}
-
-INLINE vec apply(vec x, enum activation activation, vec alpha) {
-    switch (activation) {
+INLINE vec apply(vec x, const enum activation_kind kind, vec alpha) {
+    switch (kind) {
     case ACTIVATION_RELU: return vec_at_least(x, vec_splat(0));
-    case ACTIVATION_LEAKY_RELU: return vec_select(x < 0, x * alpha, x);
+    case ACTIVATION_LEAKY_RELU: return vec_leaky_relu(x, alpha);
     case ACTIVATION_BOUNDED_RELU: return vec_at_most(vec_at_least(x, vec_splat(0)), alpha);
     case ACTIVATION_SIGMOID: return vec_sigmoid(x);
     case ACTIVATION_TANH: return vec_tanh(x);
-    case ACTIVATION_GELU: return gelu(x);
+    case ACTIVATION_GELU: return vec_gelu(x);
+    case ACTIVATION_ELU: return vec_elu(x, alpha);
+    case ACTIVATION_SILU: return x * vec_sigmoid(x);
     default: return x;
     }
 }
 
-static void activate(float *values, const float *addend, int64_t count, enum activation activation, float alpha) {
-    for (int64_t i = 0; i < count; i += LANES) {
-        const int n = lanes_for(count - i);
-        const vec x = vec_load_n(values + i, n);
-        vec_store_n(values + i, apply(addend ? x + vec_load_n(addend + i, n) : x, activation, vec_splat(alpha)), n);
+enum extra { PLAIN, WITH_ADDEND, WITH_PEAKS, ONLY_PEAKS };
+
+/* Returns the largest magnitude in each lane, if that is wanted. */
+INLINE ivec activate_row(const struct rows *r, int64_t row, const enum activation_kind kind, const enum extra extra) {
+    const float *from = r->from + row * r->from_row,
+                *addend = extra == WITH_ADDEND ? r->addend + row * r->addend_row : NULL;
+    float *to = extra == ONLY_PEAKS ? NULL : r->to + row * r->to_row;
+    const vec alpha = vec_splat(r->activation.alpha);
+    ivec peak = {0};
+    int64_t i = 0;
+    for (; i + LANES <= r->length; i += LANES) {
+        const vec x = vec_load(from + i), y = apply(extra == WITH_ADDEND ? x + vec_load(addend + i) : x, kind, alpha);
+        if (extra != ONLY_PEAKS) vec_store(to + i, y);
+        peak = ivec_max(peak, (ivec)vec_abs(y));
     }
+    if (i == r->length) return peak;
+    const int n = (int)(r->length - i);
+    const vec x = vec_load_n(from + i, n),
+              y = apply(extra == WITH_ADDEND ? x + vec_load_n(addend + i, n) : x, kind, alpha);
+    if (extra != ONLY_PEAKS) vec_store_n(to + i, y, n);
+    return ivec_max(peak, (ivec)vec_abs(y) & (vec_lane_numbers() < n));
+}
+
+INLINE void activate_rows(const struct rows *given, const enum activation_kind kind, const enum extra extra) {
+    const struct rows r = *given; /* a copy that the stores cannot alias */
+    if (extra < WITH_PEAKS) {
+        for (int64_t row = 0; row < r.count; row++) activate_row(&r, row, kind, extra);
+        return;
+    }
+    /* Four rows share the shuffles that find their largest lanes. */
+    int64_t row = 0;
+    for (; row + 4 <= r.count; row += 4) {
+        ivec four[4];
+        UNROLL
+        for (int i = 0; i < 4; i++) four[i] = activate_row(&r, row + i, kind, extra);
+        const ivec peaks = ivec_max_of_each(four);
+        memcpy(r.peaks + row, &peaks, 4 * sizeof(int32_t));
+    }
+    for (; row < r.count; row++) {
+        const ivec one = activate_row(&r, row, kind, extra);
+        r.peaks[row] = ivec_max_of_each((const ivec[]){one, one, one, one})[0];
+    }
+}
+
+static void activate(const struct rows *rows) {
+    const enum activation_kind wanted = rows->activation.kind;
+    const bool is_fused = wanted <= ACTIVATION_LEAKY_RELU; /* the others take far longer than a second pass */
+    if (rows->to) {
+        UNROLL
+        for (enum activation_kind kind = ACTIVATION_NONE; kind <= ACTIVATION_SILU; kind++) {
+            if (kind != wanted) continue;
+            if (rows->addend) activate_rows(rows, kind, WITH_ADDEND);
+            else if (rows->peaks && kind <= ACTIVATION_LEAKY_RELU) activate_rows(rows, kind, WITH_PEAKS);
+            else activate_rows(rows, kind, PLAIN);
+        }
+    }
+    if (!rows->peaks || (rows->to && is_fused)) return;
+    struct rows results = *rows;
+    if (rows->to) results.from = rows->to, results.from_row = rows->to_row;
+    activate_rows(&results, ACTIVATION_NONE, ONLY_PEAKS);
 }
 
 static bool all_finite(const float *values, int64_t length, int64_t runs, int64_t stride) {

@@ -7,14 +7,32 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-enum activation {
+enum activation_kind {
     ACTIVATION_NONE,
     ACTIVATION_RELU,
     ACTIVATION_LEAKY_RELU,
     ACTIVATION_BOUNDED_RELU,
     ACTIVATION_SIGMOID,
     ACTIVATION_TANH,
-    ACTIVATION_GELU
+    ACTIVATION_GELU,
+    ACTIVATION_ELU,
+    ACTIVATION_SILU
+};
+
+struct activation {
+    enum activation_kind kind;
+    float alpha;
+};
+
+/* to = activation(from + addend), for `count` rows of `length` floats. `to` may be `from`, and `addend` NULL. */
+struct rows {
+    float *to;
+    const float *from, *addend;
+    int64_t count, length, to_row, from_row, addend_row;
+    struct activation activation;
+    /* If set, gets each row's largest magnitude, as its bits: those order NaN above infinity. There is then no addend,
+     * and `to` may be NULL. */
+    int32_t *peaks;
 };
 
 /* Runs of `length` floats in a loop nest, outermost level first. Runs of `to` may overlap. */
@@ -43,8 +61,7 @@ struct elementwise_kernels {
     float (*total)(const float *values, int64_t count);
     /* Repeats `pattern`, of `period` floats, over `count`. */
     void (*fill)(float *to, int64_t count, const float *pattern, int64_t period);
-    /* values = activation(values + addend); `addend` may be NULL. */
-    void (*activate)(float *values, const float *addend, int64_t count, enum activation activation, float alpha);
+    void (*activate)(const struct rows *rows);
     bool (*all_finite)(const float *values, int64_t length, int64_t runs, int64_t stride);
 };
 DECLARE_KERNELS(elementwise)

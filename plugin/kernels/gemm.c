@@ -5,11 +5,15 @@
 
 enum { VECTORS = REGISTERS / 8, PANEL = VECTORS * LANES, MOST_ROWS = 8, DEPTH = 128, LINE = 64 };
 
+enum addressing { STRIDED, INDIRECT_A, INDIRECT_B, ADDRESSINGS };
+
 /* Passes of the register block, each a few rows of A times one panel of B, over `depth` terms. */
 struct block {
     int64_t depth, pass, end;
+    int64_t row; /* the first of `pass` */
     const float *a, *b, *bias;
     int64_t a_row, a_column, b_row, c_row;
+    const int64_t *a_rows, *c_rows, *terms;
     float *c;
     bool accumulate, integer;
     int last; /* lanes in the last vector */
@@ -52,117 +56,141 @@ INLINE void fetch_upcoming(struct block *block) {
     }
 }
 
-INLINE void run_pass(struct block *block, int64_t pass, const float *a, float *c, const int rows, const int vectors,
-                     const bool whole) {
+/* The constants of one compiled loop. */
+struct variant {
+    int rows, vectors;
+    enum addressing addressing;
+    bool whole; /* all lanes are used, and hold floats */
+};
+
+INLINE void store_sums(const struct block *block, int64_t first, const vec *sums, const struct variant v) {
+    const int last = v.whole ? LANES : block->last;
+    const bool integer = !v.whole && v.addressing == STRIDED && block->integer, accumulate = block->accumulate;
+    const float *bias = block->bias;
+    float *rows[MOST_ROWS];
+    UNROLL
+    for (int r = 0; r < v.rows; r++)
+        rows[r] = block->c + (v.addressing == INDIRECT_A ? block->c_rows[first + r] : (first + r) * block->c_row);
+    UNROLL
+    for (int r = 0; r < v.rows; r++) {
+        const float *start = accumulate ? rows[r] : bias;
+        vec row[VECTORS];
+        UNROLL
+        for (int j = 0; j < v.vectors; j++) {
+            row[j] = sums[r * v.vectors + j];
+            if (integer) row[j] = (vec) __builtin_convertvector(row[j], ivec);
+        }
+        if (start) {
+            UNROLL
+            for (int j = 0; j < v.vectors; j++)
+                row[j] = vec_add_as(integer, row[j], vec_load_n(start + j * LANES, j < v.vectors - 1 ? LANES : last));
+        }
+        UNROLL
+        for (int j = 0; j < v.vectors; j++) vec_store_n(rows[r] + j * LANES, row[j], j < v.vectors - 1 ? LANES : last);
+    }
+}
+
+INLINE void run_pass(struct block *block, int64_t pass, int64_t first, const struct variant v) {
     enum { TERMS_PER_FETCH = 16 };
-    const int last = whole ? LANES : block->last;
-    const int64_t a_row = block->a_row, a_column = block->a_column, b_row = block->b_row;
-    const float *b = block->b;
+    const int last = v.whole ? LANES : block->last;
+    const int64_t a_row = block->a_row, a_column = block->a_column, b_row = block->b_row, *terms = block->terms;
+    const float *a = block->a + first * a_row, *b = block->b, *rows[MOST_ROWS];
     const bool fetches = pass < block->ahead.passes;
     const char *ahead = fetches ? block->ahead.start + pass * block->ahead.per_pass : (const char *)b;
     const int64_t step = fetches ? block->ahead.per_term : 0;
     const int64_t second = block->ahead.second; /* NOLINT(clang-analyzer-deadcode.*): wide panels use it */
     vec sums[MOST_ROWS * VECTORS];
     UNROLL
-    for (int i = 0; i < rows * vectors; i++) sums[i] = vec_splat(0);
+    for (int i = 0; i < v.rows * v.vectors; i++) sums[i] = vec_splat(0);
+    UNROLL
+    for (int r = 0; r < v.rows; r++)
+        if (v.addressing == INDIRECT_A) rows[r] = opaque(block->a + block->a_rows[first + r]);
 
     for (int64_t left = block->depth; left > 0;) {
-        int64_t terms = left;
+        int64_t count = left;
         if (block->upcoming) {
-            terms = min64(left, TERMS_PER_FETCH);
+            count = min64(left, TERMS_PER_FETCH);
             fetch_upcoming(block);
         }
-        left -= terms;
-        for (; terms > 0; terms--, a += a_column, b += b_row, ahead += step) {
-            prefetch(ahead);
-            if (PANEL * sizeof(float) > LINE) prefetch(ahead + second);
+        left -= count;
+        for (; count > 0; count--, a += a_column, ahead += step) {
+            const int64_t term = v.addressing == STRIDED ? 0 : *terms++;
+            const float *from = v.addressing == INDIRECT_B ? b + term : b;
+            if (v.addressing != INDIRECT_B) {
+                prefetch(ahead);
+                if (v.vectors * sizeof(vec) > 2 * (size_t)LINE) prefetch(ahead + second);
+                b += b_row;
+            }
             vec row[VECTORS];
             UNROLL
-            for (int v = 0; v < vectors; v++)
-                row[v] = v < vectors - 1 || whole ? vec_load(b + v * LANES) : vec_load_n(b + v * LANES, last);
+            for (int j = 0; j < v.vectors; j++)
+                row[j] = j < v.vectors - 1 || v.whole ? vec_load(from + j * LANES) : vec_load_n(from + j * LANES, last);
             UNROLL
-            for (int r = 0; r < rows; r++) {
-                const vec factor = vec_splat(a[r * a_row]);
+            for (int r = 0; r < v.rows; r++) {
+                const vec factor = vec_splat(v.addressing == INDIRECT_A ? rows[r][term] : a[r * a_row]);
                 UNROLL
-                for (int v = 0; v < vectors; v++)
-                    sums[r * vectors + v] = vec_fma(factor, row[v], sums[r * vectors + v]);
+                for (int j = 0; j < v.vectors; j++)
+                    sums[r * v.vectors + j] = vec_fma(factor, row[j], sums[r * v.vectors + j]);
             }
         }
     }
-
-    const float *start = block->accumulate ? c : block->bias;
-    const int64_t c_row = block->c_row, start_row = block->accumulate ? c_row : 0;
-    const bool integer = !whole && block->integer;
-    UNROLL
-    for (int r = 0; r < rows; r++) {
-        UNROLL
-        for (int v = 0; v < vectors; v++) {
-            const int n = v < vectors - 1 ? LANES : last;
-            vec sum = sums[r * vectors + v];
-            if (integer) sum = (vec) __builtin_convertvector(sum, ivec);
-            if (start) sum = vec_add_as(integer, sum, vec_load_n(start + r * start_row + v * LANES, n));
-            vec_store_n(c + r * c_row + v * LANES, sum, n);
-        }
-    }
+    store_sums(block, first, sums, v);
 }
 
-INLINE void run_block(struct block *block, const int rows, const int vectors, const bool whole) {
-    const float *a = block->a;
-    float *c = block->c;
-    for (int64_t pass = block->pass; pass < block->end; pass++, a += rows * block->a_row, c += rows * block->c_row)
-        run_pass(block, pass, a, c, rows, vectors, whole);
+INLINE void run_block(struct block *block, const struct variant v) {
+    for (int64_t pass = block->pass, row = block->row; pass < block->end; pass++, row += v.rows)
+        run_pass(block, pass, row, v);
 }
 
 /* One function for each shape of block, so that each has the registers to itself. */
-#define BLOCK(rows, vectors)                                                                \
-    static void block_##rows##x##vectors(struct block *block) {                             \
-        if ((vectors) > VECTORS || (rows) > most_rows(vectors)) return;                     \
-        if (block->last == LANES && !block->integer) run_block(block, rows, vectors, true); \
-        else run_block(block, rows, vectors, false);                                        \
+#define BLOCK(addressing, rows, vectors)                                           \
+    static void addressing##_##rows##x##vectors(struct block *block) {             \
+        if ((vectors) > VECTORS || (rows) > most_rows(vectors)) return;            \
+        if (block->last == LANES && !block->integer)                               \
+            run_block(block, (struct variant){rows, vectors, addressing, true});   \
+        else run_block(block, (struct variant){rows, vectors, addressing, false}); \
     }
-#define BLOCK_NAME(rows, vectors) block_##rows##x##vectors,
-#define EACH_HEIGHT(f, vectors) \
-    f(1, vectors) f(2, vectors) f(3, vectors) f(4, vectors) f(5, vectors) f(6, vectors) f(7, vectors) f(8, vectors)
-#define EACH_BLOCK(f) EACH_HEIGHT(f, 1) EACH_HEIGHT(f, 2) EACH_HEIGHT(f, 3) EACH_HEIGHT(f, 4)
+#define BLOCK_NAME(addressing, rows, vectors) addressing##_##rows##x##vectors,
+/* clang-format off */
+#define EACH_HEIGHT(f, a, v) f(a, 1, v) f(a, 2, v) f(a, 3, v) f(a, 4, v) f(a, 5, v) f(a, 6, v) f(a, 7, v) f(a, 8, v)
+#define EACH_WIDTH(f, a) EACH_HEIGHT(f, a, 1) EACH_HEIGHT(f, a, 2) EACH_HEIGHT(f, a, 3) EACH_HEIGHT(f, a, 4)
+#define EACH_BLOCK(f) EACH_WIDTH(f, STRIDED) EACH_WIDTH(f, INDIRECT_A) EACH_WIDTH(f, INDIRECT_B)
 EACH_BLOCK(BLOCK)
-static void (*const blocks[])(struct block *) = {EACH_BLOCK(BLOCK_NAME)};
+typedef void (*block_fn)(struct block *);
+static const block_fn blocks[ADDRESSINGS * 4 * MOST_ROWS] = {EACH_BLOCK(BLOCK_NAME)};
+/* clang-format on */
 
-/* The part of B that is used against all rows of A at once. */
+/* A slab is the part of B that is used against all rows of A at once. The rows go in passes of two heights, the
+ * taller first. */
 struct slab {
-    int64_t column, term, columns, depth;
-    const float *next;
+    int64_t columns, depth;
+    int64_t passes, taller, least;
+    const block_fn *heights;
+    bool gathers;
 };
 
-static void multiply_slab(const struct product *p, const float *b, const struct slab *slab, struct block *block) {
+static void shape_slab(const struct product *p, struct slab *slab, struct block *block) {
     const int vectors = (int)ceil_div(slab->columns, LANES);
-    const int64_t passes = vectors == VECTORS ? ceil_div(p->m, 6) : ceil_div(p->m, MOST_ROWS);
-    void (*const *const heights)(struct block *) = blocks + (vectors - 1) * MOST_ROWS;
+    const enum addressing addressing = p->a_terms ? INDIRECT_A : p->b_terms ? INDIRECT_B : STRIDED;
+    const int64_t passes = slab->passes = vectors == VECTORS ? ceil_div(p->m, 6) : ceil_div(p->m, MOST_ROWS);
+    slab->least = p->m / passes;
+    slab->taller = p->m - slab->least * passes;
+    slab->heights = blocks + (addressing * 4 + vectors - 1) * MOST_ROWS;
+    /* Rows of B that lie far apart evict each other, so those that many passes read are gathered first. */
+    const bool apart = p->b_terms || (p->b_row > PANEL && (p->b_row > 1024 || p->b_row % 32 != 16));
+    slab->gathers = apart && passes >= 4 && slab->depth <= DEPTH;
+    if (slab->gathers && p->b_terms) slab->heights = blocks + (vectors - 1) * MOST_ROWS;
     block->depth = slab->depth;
     block->last = (int)slab->columns - (vectors - 1) * LANES;
-    block->b = b;
-    block->b_row = p->b_row;
-    block->bias = p->bias ? p->bias + slab->column : NULL;
-    block->accumulate = p->accumulate || slab->term > 0;
-
-    /* Rows of B that lie far apart evict each other, so those that many passes read are gathered first. */
-    _Alignas(LINE) float gathered[DEPTH * PANEL];
-    if (p->b_row > PANEL && (p->b_row > 1024 || p->b_row % 32 != 16) && passes >= 4 && slab->depth <= DEPTH) {
-        for (int64_t l = 0; l < slab->depth; l++)
-            for (int v = 0; v < vectors; v++)
-                vec_store(gathered + l * PANEL + v * LANES,
-                          vec_load_n(b + l * p->b_row + v * LANES, v < vectors - 1 ? LANES : block->last));
-        block->b = gathered;
-        block->b_row = PANEL;
-    }
+    block->b_row = slab->gathers ? PANEL : p->b_row;
 
     /* The first passes share out the lines of the next slab's rows. A packed one is a single run, which all passes
      * share evenly so that memory is never idle. */
-    const int64_t lines = ceil_div(slab->columns * (int64_t)sizeof(float), LINE), each = passes < lines ? 2 : 1;
-    const bool packed = p->b_row == slab->columns && lines * LINE == p->b_row * (int64_t)sizeof(float);
-    block->ahead.start = (const char *)slab->next;
-    if (packed) {
-        block->ahead.passes = passes > 1 ? passes : 0;
-        block->ahead.per_term = ceil_div(lines * LINE, passes);
+    const int64_t lines = ceil_div(slab->columns * (int64_t)sizeof(float), LINE);
+    const int64_t each = passes < lines && vectors * sizeof(vec) > 2 * (size_t)LINE ? 2 : 1;
+    if (p->b_row <= PANEL) {
+        block->ahead.passes = passes > 1 && !p->b_terms ? passes : 0;
+        block->ahead.per_term = ceil_div(p->b_row * (int64_t)sizeof(float), passes);
         block->ahead.per_pass = block->ahead.per_term * slab->depth;
         block->ahead.second = block->ahead.per_term / 2;
     } else {
@@ -171,40 +199,67 @@ static void multiply_slab(const struct product *p, const float *b, const struct 
         block->ahead.per_pass = each * LINE;
         block->ahead.second = (each - 1) * LINE;
     }
+}
 
-    /* The rows go in passes of two heights, the taller first. */
-    const int64_t least = p->m / passes, taller = p->m - least * passes;
-    block->a = p->a + slab->term * p->a_column;
-    block->c = p->c + slab->column;
-    block->pass = 0, block->end = taller;
-    if (taller) heights[least](block);
-    block->a += taller * (least + 1) * p->a_row;
-    block->c += taller * (least + 1) * p->c_row;
-    block->pass = taller, block->end = passes;
-    heights[least - 1](block);
+INLINE void multiply_slab(const struct slab *slab, struct block *block) {
+    block->pass = block->row = 0, block->end = slab->taller;
+    if (slab->taller) slab->heights[slab->least](block);
+    block->pass = slab->taller, block->row = slab->taller * (slab->least + 1), block->end = slab->passes;
+    slab->heights[slab->least - 1](block);
+}
+
+static __attribute__((noinline)) void gather_and_multiply(const struct product *p, const struct slab *slab,
+                                                          struct block *block) {
+    _Alignas(LINE) float gathered[DEPTH * PANEL];
+    for (int64_t l = 0; l < slab->depth; l++) {
+        const float *from = block->b + (p->b_terms ? block->terms[l] : l * p->b_row);
+        for (int64_t j = 0; j < slab->columns; j += LANES)
+            vec_store(gathered + l * PANEL + j, vec_load_n(from + j, lanes_for(slab->columns - j)));
+    }
+    block->b = gathered;
+    multiply_slab(slab, block);
+    block->b = NULL;
 }
 
 static void multiply(const struct product *p) {
     if (p->m <= 0) return;
     const int64_t panel = p->panel ? p->panel : PANEL, depth = p->depth ? p->depth : DEPTH;
-    const int64_t panels = ceil_div(p->n, panel), layers = max64(ceil_div(p->k, depth), 1);
-    struct block block = {
-        .a_row = p->a_row, .a_column = p->a_column, .c_row = p->c_row, .integer = p->integer, .upcoming = p->upcoming};
+    const int64_t panels = p->n <= panel ? p->n > 0 : ceil_div(p->n, panel);
+    const int64_t layers = p->k <= depth ? 1 : ceil_div(p->k, depth), *terms = p->a_terms ? p->a_terms : p->b_terms;
+    struct block block = {.a_row = p->a_row,
+                          .a_column = p->a_column,
+                          .c_row = p->c_row,
+                          .a_rows = p->a_rows,
+                          .c_rows = p->c_rows,
+                          .integer = p->integer,
+                          .upcoming = p->upcoming};
+    struct slab slab = {0};
     /* Slabs go in the order of B's memory: down a packed panel, or along the rows of a matrix in place. */
     const bool down = p->b_panel > p->b_row || panels == 1;
-    for (int64_t outer = 0; outer < (down ? panels : layers); outer++) {
-        for (int64_t inner = 0; inner < (down ? layers : panels); inner++) {
-            const int64_t j = down ? outer : inner, term = (down ? inner : outer) * depth;
-            const float *b = p->b + j * p->b_panel + term * p->b_row;
-            struct slab slab = {.column = j * panel,
-                                .term = term,
-                                .columns = min64(panel, p->n - j * panel),
-                                .depth = min64(depth, p->k - term)};
-            if (down)
-                slab.next =
-                    inner + 1 < layers || outer + 1 == panels ? b + slab.depth * p->b_row : p->b + (j + 1) * p->b_panel;
-            else slab.next = inner + 1 < panels ? b + p->b_panel : p->b + (term + depth) * p->b_row;
-            multiply_slab(p, b, &slab, &block);
+    for (int64_t item = 0; item < max64(p->batch, 1); item++) {
+        const float *b = p->b + item * p->b_batch;
+        for (int64_t outer = 0; outer < (down ? panels : layers); outer++) {
+            for (int64_t inner = 0; inner < (down ? layers : panels); inner++) {
+                const int64_t j = down ? outer : inner, term = (down ? inner : outer) * depth;
+                const int64_t columns = min64(panel, p->n - j * panel), count = min64(depth, p->k - term);
+                if (columns != slab.columns || count != slab.depth) {
+                    slab.columns = columns, slab.depth = count;
+                    shape_slab(p, &slab, &block);
+                }
+                block.a = p->a + item * p->a_batch + term * p->a_column;
+                block.b = b + j * p->b_panel + term * p->b_row;
+                block.c = p->c + item * p->c_batch + j * panel;
+                block.terms = terms ? terms + term : NULL;
+                block.bias = p->bias ? p->bias + j * panel : NULL;
+                block.accumulate = p->accumulate || term > 0;
+                const float *next = inner + 1 < panels ? block.b + p->b_panel : b + (term + depth) * p->b_row;
+                if (down)
+                    next = inner + 1 < layers || outer + 1 == panels ? block.b + count * p->b_row
+                                                                     : b + (j + 1) * p->b_panel;
+                block.ahead.start = (const char *)next;
+                if (slab.gathers) gather_and_multiply(p, &slab, &block);
+                else multiply_slab(&slab, &block);
+            }
         }
     }
 }

@@ -1,4 +1,4 @@
-/* The f32 matrix product of a tile. */
+/* GEMM: the f32 matrix product of a tile. */
 #ifndef TENON_KERNELS_GEMM_H
 #define TENON_KERNELS_GEMM_H
 
@@ -38,6 +38,13 @@ struct product {
     int panel; /* whole vectors, at most the kernels' `panel`, which is the default */
     int depth; /* default 128; 16 suits a few rows times a large B in place */
     struct upcoming *upcoming;
+
+    /* Indirect products, which read an image where it lies. With all of the first three, A[i][l] is at a_rows[i] +
+     * a_terms[l] and row i of C at c_rows[i]. Or else, with the fourth, row l of B is at b_terms[l]. */
+    const int64_t *a_rows, *a_terms, *c_rows, *b_terms;
+
+    /* That many products of one shape, with their operands so far apart. Default: one. */
+    int64_t batch, a_batch, b_batch, c_batch;
 
     /* C and the bias are i32. With whole numbers below 256 in A and B and a depth of at most 256, C is exact. */
     bool integer;

@@ -2,21 +2,41 @@
 
 #include "plugin/kernels/vec.h"
 
-enum { CELLS = 8, TAPS = 8 };
+enum { CELLS = 8, TAPS = 8, SLIDING_TAPS = 4 };
+
+/* Each input that the taps share is loaded once. */
+INLINE void add_taps(const struct stencil *s, const struct tap *first, const float *x, int64_t c, vec *sums,
+                     const int taps, const int cells, const int n) {
+    const int64_t step = s->x_strides[2];
+    vec weights[SLIDING_TAPS];
+    UNROLL
+    for (int t = 0; t < taps; t++) weights[t] = vec_load_n(s->weights + first[t].weight + c, n);
+    x += first->x + c;
+    UNROLL
+    for (int i = 0; i < cells + taps - 1; i++, x = opaque(x + step)) {
+        const vec input = vec_load_n(x, n);
+        UNROLL
+        for (int t = 0; t < taps; t++)
+            if (i >= t && i - t < cells) sums[i - t] = vec_fma(input, weights[t], sums[i - t]);
+    }
+}
 
 INLINE void apply_cells(const struct stencil *s, const float *x, float *y, int64_t c, const int cells, const int n) {
-    const int64_t x_step = s->x_strides[2], y_step = s->y_strides[2];
     vec sums[CELLS];
     UNROLL
-    for (int i = 0; i < cells; i++) sums[i] = s->bias ? vec_load_n(s->bias + c, n) : vec_splat(0);
-    for (int t = 0; t < s->taps; t++) {
-        const vec weight = vec_load_n(s->weights + s->weight_offsets[t] + c, n);
-        const float *from = x + s->x_offsets[t] + c;
-        UNROLL
-        for (int i = 0; i < cells; i++) sums[i] = vec_fma(vec_load_n(from + i * x_step, n), weight, sums[i]);
+    for (int i = 0; i < cells; i++) sums[i] = vec_load_n(s->bias + c, n);
+    for (const struct tap *tap = s->taps, *end = tap + s->tap_count; tap < end;) {
+        int64_t left = s->run;
+        for (; left >= SLIDING_TAPS; left -= SLIDING_TAPS, tap += SLIDING_TAPS)
+            add_taps(s, tap, x, c, sums, SLIDING_TAPS, cells, n);
+        if (left == 3) add_taps(s, tap, x, c, sums, 3, cells, n);
+        else if (left == 2) add_taps(s, tap, x, c, sums, 2, cells, n);
+        else if (left == 1) add_taps(s, tap, x, c, sums, 1, cells, n);
+        tap += left;
     }
+    const int64_t step = s->y_strides[2];
     UNROLL
-    for (int i = 0; i < cells; i++) vec_store_n(y + i * y_step + c, sums[i], n);
+    for (int i = 0; i < cells; i++) vec_store_n(y + i * step + c, sums[i], n);
 }
 
 /* The last block of a row steps back over the one before, so that it is whole. */
@@ -37,8 +57,10 @@ INLINE void apply_rows(const struct stencil *s, const int cells) {
 }
 
 static void apply(const struct stencil *s) {
-    if (s->counts[2] >= CELLS) apply_rows(s, CELLS);
-    else if (s->counts[2] >= 3) apply_rows(s, 3);
+    const int64_t width = s->counts[2];
+    if (width % (CELLS - 1) == 0 && width % CELLS != 0) apply_rows(s, CELLS - 1);
+    else if (width >= CELLS) apply_rows(s, CELLS);
+    else if (width >= 3) apply_rows(s, 3);
     else apply_rows(s, 1);
 }
 
@@ -46,7 +68,7 @@ INLINE void correlate_taps(const struct stencil *s, int first, int64_t c, const 
     vec sums[TAPS];
     int64_t offsets[TAPS];
     UNROLL
-    for (int t = 0; t < taps; t++) sums[t] = vec_splat(0), offsets[t] = s->x_offsets[first + t];
+    for (int t = 0; t < taps; t++) sums[t] = vec_splat(0), offsets[t] = s->taps[first + t].x;
     for (int64_t d = 0; d < s->counts[0]; d++) {
         for (int64_t h = 0; h < s->counts[1]; h++) {
             const float *x = s->x + d * s->x_strides[0] + h * s->x_strides[1] + c;
@@ -60,16 +82,16 @@ INLINE void correlate_taps(const struct stencil *s, int first, int64_t c, const 
     }
     UNROLL
     for (int t = 0; t < taps; t++) {
-        float *weight = s->weights + s->weight_offsets[first + t] + c;
+        float *weight = s->weights + s->taps[first + t].weight + c;
         vec_store_n(weight, vec_load_n(weight, n) + sums[t], n);
     }
 }
 
 INLINE void correlate_channels(const struct stencil *s, int64_t c, const int n) {
     int t = 0;
-    for (; t + TAPS <= s->taps; t += TAPS) correlate_taps(s, t, c, TAPS, n);
-    for (; t + 3 <= s->taps; t += 3) correlate_taps(s, t, c, 3, n);
-    for (; t < s->taps; t++) correlate_taps(s, t, c, 1, n);
+    for (; t + TAPS <= s->tap_count; t += TAPS) correlate_taps(s, t, c, TAPS, n);
+    for (; t + 3 <= s->tap_count; t += 3) correlate_taps(s, t, c, 3, n);
+    for (; t < s->tap_count; t++) correlate_taps(s, t, c, 1, n);
 }
 
 static void correlate(const struct stencil *s) {

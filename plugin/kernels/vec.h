@@ -106,6 +106,13 @@ INLINE void vec_store_n(void *to, vec v, int n) {
 #endif
 }
 
+/* The same pointer, of which the compiler now knows nothing: it stays in a register of its own, and is not
+ * recomputed from a table of offsets that would not fit in the others. */
+INLINE float *opaque(const float *pointer) {
+    __asm__("" : "+r"(pointer));
+    return (float *)pointer;
+}
+
 /* How many lanes to take when `left` elements remain. */
 INLINE int lanes_for(int64_t left) {
     if (left <= 0) return 0;
@@ -166,6 +173,16 @@ INLINE bool vec_any(ivec mask) {
 #endif
 }
 
+INLINE ivec ivec_max(ivec a, ivec b) {
+#if LANES == 16
+    return (ivec)_mm512_max_epi32((__m512i)a, (__m512i)b);
+#elif LANES == 8
+    return (ivec)_mm256_max_epi32((__m256i)a, (__m256i)b);
+#else
+    return (ivec)vec_select(a > b, (vec)a, (vec)b);
+#endif
+}
+
 /* a0 b0 a1 b1 ... from the low and from the high halves. */
 INLINE vec vec_zip_low(vec a, vec b) {
 #define ZIP_LOW(lane) ((lane) / 2 + (lane) % 2 * LANES)
@@ -201,6 +218,35 @@ INLINE void vec_transpose(vec rows[LANES]) {
 #if LANES > 8
     SWAP_ROWS(rows, 8, BLOCKS_EVEN, BLOCKS_ODD)
 #endif
+}
+
+/* Lane i, for i < 4, is the largest lane of four[i]. */
+INLINE ivec ivec_max_of_each(const ivec four[4]) {
+#define LARGER_OF_PAIRS(a, b) \
+    ivec_max(__builtin_shufflevector(a, b, EACH_LANE(PAIR_LOW)), __builtin_shufflevector(a, b, EACH_LANE(PAIR_HIGH)))
+    const ivec even = LARGER_OF_PAIRS(four[0], four[2]), odd = LARGER_OF_PAIRS(four[1], four[3]);
+    ivec all = LARGER_OF_PAIRS(even, odd);
+#if LANES > 8
+#define EIGHT_ON(lane) ((lane) ^ 8)
+    all = ivec_max(all, __builtin_shufflevector(all, all, EACH_LANE(EIGHT_ON)));
+#endif
+#if LANES > 4
+#define FOUR_ON(lane) ((lane) ^ 4)
+    all = ivec_max(all, __builtin_shufflevector(all, all, EACH_LANE(FOUR_ON)));
+#endif
+    return all;
+}
+
+INLINE float vec_sum(vec v) {
+#if LANES > 8
+    v += __builtin_shufflevector(v, v, EACH_LANE(EIGHT_ON));
+#endif
+#if LANES > 4
+    v += __builtin_shufflevector(v, v, EACH_LANE(FOUR_ON));
+#endif
+#define TWO_ON(lane) ((lane) ^ 2)
+    v += __builtin_shufflevector(v, v, EACH_LANE(TWO_ON));
+    return v[0] + v[1];
 }
 
 #endif

@@ -42,4 +42,31 @@ INLINE vec vec_tanh(vec x) {
     return (vec)((ivec)vec_abs(m / (m + 2)) | ((ivec)x & INT32_MIN));
 }
 
+/* x Phi(x), with erfc by Abramowitz and Stegun 7.1.26, which is within 1.5e-7. */
+INLINE vec vec_gelu(vec x) {
+    const vec z = vec_abs(x) * 0.707106781F, t = 1 / vec_fma(z, vec_splat(0.3275911F), vec_splat(1));
+    vec series = vec_fma(t, vec_splat(1.061405429F), vec_splat(-1.453152027F));
+    series = vec_fma(t, series, vec_splat(1.421413741F));
+    series = vec_fma(t, series, vec_splat(-0.284496736F));
+    series = vec_fma(t, series, vec_splat(0.254829592F));
+    const vec tail = series * t * vec_exp_negative(-z * z) * 0.5F;
+    return x * vec_select(x < 0, tail, 1 - tail);
+}
+
+INLINE vec vec_leaky_relu(vec x, vec slope) {
+#if LANES == 16
+    return _mm512_mask_mul_ps(x, _mm512_cmp_ps_mask(x, vec_splat(0), _CMP_LT_OQ), x, slope);
+#elif LANES == 8
+    return _mm256_blendv_ps(x, x * slope, x);
+#else
+    return vec_select(x < 0, x * slope, x);
+#endif
+}
+
+INLINE vec vec_elu(vec x, vec alpha) {
+    vec scale;
+    const vec rest = vec_exp_parts(vec_at_most(x, vec_splat(0)), &scale);
+    return vec_select(x < 0, vec_fma(rest, scale, scale - 1) * alpha, x);
+}
+
 #endif

@@ -81,6 +81,8 @@ static inline float *worker_scratch(const struct call *call, int worker) {
     return (float *)(call->scratch + worker * call->worker_bytes);
 }
 
+#define FLOATS_IN(type) ((int64_t)(sizeof(type) / sizeof(float)))
+
 /* Hands out the parts of a worker's scratch: returns an offset in floats, and leaves room for a vector's overrun. */
 static inline int64_t take_floats(int64_t *used, int64_t floats) {
     const int64_t at = *used;

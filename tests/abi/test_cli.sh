@@ -45,7 +45,7 @@ END
 
 expect 1 "cannot open shared object file" check no_such_file.so
 expect 1 "is no plugin" list libm.so.6
-expect 0 "conv_transpose (version 1" list
+expect 0 "conv_transpose (version 2" list
 expect 0 "[floats, default 1]" list "$broken"
 expect 2 "there is no command lsit" lsit
 expect 0 "usage:" bench --help

@@ -1,5 +1,5 @@
 # The benchmark's C contenders. `make bench` loads them with ctypes.
-add_library(bench_native MODULE native/onednn.c native/limits.c native/simulation.c ${PROJECT_SOURCE_DIR}/plugin/cpu.c)
+add_library(bench_native MODULE native/onednn.c native/limits.c native/simulation.c ${PROJECT_SOURCE_DIR}/plugin/core/machine.c)
 target_compile_options(bench_native PRIVATE -fopenmp)
 target_link_libraries(bench_native PRIVATE tenon_abi onednn_threaded)
 foreach(isa IN LISTS TENON_ISAS)

@@ -5,22 +5,22 @@
 #define TEST_MAIN(...) __attribute__((unused)) static const CU_TestInfo all_tests[] = {__VA_ARGS__};
 
 /* NOLINTBEGIN(bugprone-suspicious-include) */
-#if defined(CASE_conv_transpose)
-#include "tests/unit/test_conv_transpose.c"
+#if defined(CASE_conv)
+#include "tests/unit/test_conv.c"
 
-bool conv_transpose_case(void) {
-    const struct deconv d = deconv_random(random_int(0, DECONV_KINDS - 1), one_in(8) ? 1e7 : 1e6);
+bool conv_case(void) {
+    const struct layer d = layer_random(random_int(0, LAYER_KINDS - 1), one_in(8) ? 1e7 : 1e6);
     const DLDataType dtype = (DLDataType[]){F32, F32, BF16, F16}[random_int(0, 3)];
     struct test_call call = random_call(&d, dtype);
     if (one_in(4)) call.inputs[3] = tensor_random(dtype, d.rank + 2, d.y_shape, random_layout());
     if (one_in(8)) poison(call.inputs[random_int(0, 1)]);
     return runs_right(&d, &call, one_in(2));
 }
-#elif defined(CASE_conv_transpose_backward)
-#include "tests/unit/test_conv_transpose_backward.c"
+#elif defined(CASE_conv_backward)
+#include "tests/unit/test_conv_backward.c"
 
-bool conv_transpose_backward_case(void) {
-    const struct deconv d = deconv_random(random_int(0, DECONV_KINDS - 1), one_in(8) ? 1e7 : 1e6);
+bool conv_backward_case(void) {
+    const struct layer d = layer_random(random_int(0, LAYER_KINDS - 1), one_in(8) ? 1e7 : 1e6);
     struct test_call call = random_call(&d, (DLDataType[]){F32, F32, BF16, F16}[random_int(0, 3)]);
     for (int i = 0; i < GRADIENTS; i++) call.outputs[i]->flags = one_in(4) ? TENON_ARG_ADD_TO : 0;
     if (one_in(8)) poison(call.inputs[random_int(DY, WEIGHT)]);
@@ -30,7 +30,7 @@ bool conv_transpose_backward_case(void) {
 #include "tests/unit/test_conv_transpose_int8.c"
 
 bool conv_transpose_int8_case(void) {
-    const struct deconv d = deconv_random(random_int(0, DECONV_KINDS - 1), 1e6);
+    const struct layer d = layer_random_as(false, random_int(0, LAYER_KINDS - 1), 1e6);
     int64_t zero_point;
     struct test_call call = random_call(&d, I32, &zero_point);
     return call_succeeds(&call) && tensor_matches(call.outputs[0], exact_sums(&d, &call, zero_point), 0);

@@ -1,5 +1,5 @@
 /* conv_transpose on small cases worked out from the definition, on plans that are used again, and on bad input. */
-#include "tests/unit/support/deconv.h"
+#include "tests/unit/support/layer.h"
 
 #define VALUES(...) ((double[]){__VA_ARGS__})
 
@@ -63,14 +63,14 @@ static void empty_tensors(void) {
 }
 
 /* Runs `d` on the plan's constant weights, checks the result, and returns what the plan then holds. */
-static size_t run_on_plan(TenonPlan **plan, struct deconv *d, struct tensor *weight, enum layout layout) {
+static size_t run_on_plan(TenonPlan **plan, struct layer *d, struct tensor *weight, enum layout layout) {
     const TenonOperator *op = find_operator("conv_transpose");
-    CU_ASSERT_FATAL(deconv_set_shapes(d));
+    CU_ASSERT_FATAL(layer_set_shapes(d));
     struct tensor *x = tensor_random(F32, d->rank + 2, d->x_shape, layout),
                   *y = tensor_new(F32, d->rank + 2, d->y_shape, layout);
-    const struct test_call test = deconv_call(op->name, d);
+    const struct test_call test = layer_call(d, false);
     TenonArg inputs[] = {tensor_arg(x), tensor_arg(weight)}, output = tensor_arg(y);
-    const TenonCall call = {TENON_CALL_SIZE, inputs, 2, &output, 1, test.attrs, DECONV_ATTRS};
+    const TenonCall call = {TENON_CALL_SIZE, inputs, 2, &output, 1, test.attrs, LAYER_ATTRS};
     TenonNeeds needs = {.size = TENON_NEEDS_SIZE};
     if (!*plan) CU_ASSERT_EQUAL_FATAL(op->create(op, &call, NULL, plan), TENON_OK);
     CU_ASSERT_EQUAL_FATAL(op->query(op, *plan, &call, NULL, &needs), TENON_OK);
@@ -79,7 +79,7 @@ static size_t run_on_plan(TenonPlan **plan, struct deconv *d, struct tensor *wei
                                   .workspace_bytes = needs.workspace_bytes};
     CU_ASSERT_EQUAL(op->run(op, *plan, &call, &context), TENON_OK);
     double *expected = doubles_new(y->count);
-    deconv_reference(d, (struct deconv_values){.x = tensor_values(x), .weight = tensor_values(weight), .y = expected});
+    layer_reference(d, (struct layer_values){.x = tensor_values(x), .weight = tensor_values(weight), .y = expected});
     CU_ASSERT(tensor_matches(y, expected, 1e-5 * max_abs(expected, y->count)));
     op->query(op, *plan, &call, NULL, &needs);
     return needs.plan_bytes;
@@ -90,7 +90,7 @@ static void one_plan_serves_any_size_padding_and_layout(void) {
     weight->flags = TENON_ARG_CONSTANT;
     TenonPlan *plan = NULL;
     for (int round = 0; round < 60; round++) {
-        struct deconv d = {.rank = 2, .batch = 1, .groups = one_in(4) ? 2 : 1, .out_channels = 21, .kernel = {4, 8}};
+        struct layer d = {.rank = 2, .batch = 1, .groups = one_in(4) ? 2 : 1, .out_channels = 21, .kernel = {4, 8}};
         d.in_channels = 24 / d.groups;
         for (int a = 0; a < 2; a++) {
             d.in[a] = random_int(3, 14), d.stride[a] = one_in(4) ? random_int(1, 4) : d.kernel[a] / 2;
@@ -105,16 +105,16 @@ static void one_plan_serves_any_size_padding_and_layout(void) {
 static void new_lengths_pack_nothing(void) {
     struct tensor *weight = tensor_random(F32, SHAPE(64, 32, 4), ROW_MAJOR);
     weight->flags = TENON_ARG_CONSTANT;
-    struct deconv d = {.rank = 1,
-                       .batch = 1,
-                       .groups = 1,
-                       .in_channels = 64,
-                       .out_channels = 32,
-                       .in = {200},
-                       .kernel = {4},
-                       .stride = {2},
-                       .padding = {1},
-                       .padding_end = {1}};
+    struct layer d = {.rank = 1,
+                      .batch = 1,
+                      .groups = 1,
+                      .in_channels = 64,
+                      .out_channels = 32,
+                      .in = {200},
+                      .kernel = {4},
+                      .stride = {2},
+                      .padding = {1},
+                      .padding_end = {1}};
     TenonPlan *plan = NULL;
     const size_t first = run_on_plan(&plan, &d, weight, ROW_MAJOR);
     for (d.in[0] = 201; d.in[0] < 700; d.in[0] += 17) CU_ASSERT_EQUAL(run_on_plan(&plan, &d, weight, ROW_MAJOR), first);
@@ -175,7 +175,7 @@ static void bad_attributes_are_named(void) {
         {INTS("groups", 4), TENON_INVALID, "groups is 4; it must divide the 6 input channels"},
         {INTS("stride", 2), TENON_INVALID, "y has shape (1, 2, 7); it must be (1, 2, 11)"},
         {STRING("activation", "%s%n"), TENON_INVALID, "activation is '%s%n'; it must be one of none, relu"},
-        {FLOATS("alpha", 0.2), TENON_INVALID, "only leaky_relu and bounded_relu"},
+        {FLOATS("alpha", 0.2), TENON_INVALID, "only leaky_relu, bounded_relu and elu"},
         {INTS("strides", 1), TENON_UNSUPPORTED, "no attribute 'strides'"},
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++) {

@@ -1,5 +1,5 @@
 /* conv_transpose on i8 and u8, against the definition in whole numbers (which f64 holds exactly). */
-#include "tests/unit/support/deconv.h"
+#include "tests/unit/support/layer.h"
 
 #include <math.h>
 
@@ -9,23 +9,23 @@ static int64_t least_of(DLDataType dtype) {
     return dtype.code == kDLInt ? -128 : 0;
 }
 
-static struct test_call random_call(const struct deconv *d, DLDataType y, int64_t *x_zero_point) {
+static struct test_call random_call(const struct layer *d, DLDataType y, int64_t *x_zero_point) {
     const int ndim = d->rank + 2;
     const DLDataType x = one_in(2) ? U8 : I8, weight = one_in(6) ? U8 : I8;
-    struct test_call call = deconv_call("conv_transpose", d);
+    struct test_call call = layer_call(d, false);
     call.inputs[X] = tensor_random(x, ndim, d->x_shape, random_layout());
     call.inputs[WEIGHT] = tensor_random(weight, ndim, d->weight_shape, random_strided());
     call.inputs[WEIGHT]->flags = one_in(4) ? 0 : TENON_ARG_CONSTANT;
     if (one_in(4))
         call.inputs[WEIGHT_ZERO_POINT] = tensor_random(weight, one_in(3) ? 0 : 1, &d->y_shape[1], random_strided());
     *x_zero_point = one_in(3) ? 0 : least_of(x) + random_int(0, 255);
-    call.attrs[DECONV_ATTRS] = INT_LIST("x_zero_point", 1, x_zero_point);
+    call.attrs[LAYER_ATTRS] = INT_LIST("x_zero_point", 1, x_zero_point);
     call.outputs[0] = tensor_new(y, ndim, d->y_shape, random_layout());
     call.threads = (int)random_int(0, 3);
     return call;
 }
 
-static double *exact_sums(const struct deconv *d, const struct test_call *call, int64_t x_zero_point) {
+static double *exact_sums(const struct layer *d, const struct test_call *call, int64_t x_zero_point) {
     const struct tensor *zero_points = call->inputs[WEIGHT_ZERO_POINT];
     double *x = tensor_values(call->inputs[X]), *weight = tensor_values(call->inputs[WEIGHT]),
            *y = doubles_new(call->outputs[0]->count);
@@ -36,34 +36,35 @@ static double *exact_sums(const struct deconv *d, const struct test_call *call, 
         weight[i] -=
             tensor_get(zero_points, (group * d->out_channels + i / taps % d->out_channels) % zero_points->count);
     }
-    deconv_reference(d, (struct deconv_values){.x = x, .weight = weight, .y = y});
+    layer_reference(d, (struct layer_values){.x = x, .weight = weight, .y = y});
     return y;
 }
 
 static void sums_are_exact(void) {
     for (int round = 0; round < 500; round++, tensors_free()) {
-        const struct deconv d = deconv_random(one_in(3) ? DECONV_WIDE : round % DECONV_KINDS, round % 8 ? 2e6 : 2e7);
+        const struct layer d =
+            layer_random_as(false, one_in(3) ? LAYER_WIDE : round % LAYER_KINDS, round % 8 ? 2e6 : 2e7);
         int64_t zero_point;
         struct test_call call = random_call(&d, I32, &zero_point);
         const bool right =
             call_succeeds(&call) && tensor_matches(call.outputs[0], exact_sums(&d, &call, zero_point), 0);
-        if (!right) deconv_print(&d, &call);
+        if (!right) layer_print(&d, &call);
         CU_ASSERT_FATAL(right);
     }
 }
 
 /* Sums far past 2^24, of the products that saturate 16-bit pairs. */
 static void extreme_values_do_not_saturate(void) {
-    struct deconv d = {.rank = 1,
-                       .batch = 1,
-                       .groups = 1,
-                       .in_channels = 4096,
-                       .out_channels = 32,
-                       .in = {40},
-                       .kernel = {4},
-                       .stride = {2}};
-    deconv_set_shapes(&d);
-    struct test_call call = deconv_call("conv_transpose", &d);
+    struct layer d = {.rank = 1,
+                      .batch = 1,
+                      .groups = 1,
+                      .in_channels = 4096,
+                      .out_channels = 32,
+                      .in = {40},
+                      .kernel = {4},
+                      .stride = {2}};
+    layer_set_shapes(&d);
+    struct test_call call = layer_call(&d, false);
     struct tensor *x = call.inputs[X] = tensor_new(U8, 3, d.x_shape, ROW_MAJOR);
     struct tensor *weight = call.inputs[WEIGHT] = tensor_new(I8, 3, d.weight_shape, ROW_MAJOR);
     weight->flags = TENON_ARG_CONSTANT;
@@ -76,7 +77,7 @@ static void extreme_values_do_not_saturate(void) {
 static void sums_are_scaled_and_requantized(void) {
     const DLDataType dtypes[] = {F32, U8, I8, BF16};
     for (int round = 0; round < 200; round++, tensors_free()) {
-        const struct deconv d = deconv_random(one_in(2) ? DECONV_WIDE : random_int(0, DECONV_KINDS - 1), 2e6);
+        const struct layer d = layer_random_as(false, one_in(2) ? LAYER_WIDE : random_int(0, LAYER_KINDS - 1), 2e6);
         int64_t zero_point;
         struct test_call call = random_call(&d, dtypes[round % 4], &zero_point);
         const struct tensor *y = call.outputs[0];
@@ -84,10 +85,10 @@ static void sums_are_scaled_and_requantized(void) {
         const struct tensor *scales = call.inputs[WEIGHT_SCALE] =
             tensor_random(F32, one_in(4) ? 0 : 1, &d.y_shape[1], random_strided());
         const bool bytes = y->dl.dtype.bits == 8;
-        call.attrs[DECONV_ATTRS + 1] = FLOATS("x_scale", 0x1p-12);
-        call.attrs[DECONV_ATTRS + 2] = STRING("activation", "leaky_relu");
-        call.attrs[DECONV_ATTRS + 3] = bytes ? FLOATS("y_scale", 0.25) : (TenonAttr){0};
-        call.attrs[DECONV_ATTRS + 4] = bytes ? INTS("y_zero_point", 7) : (TenonAttr){0};
+        call.attrs[LAYER_ATTRS + 1] = FLOATS("x_scale", 0x1p-12);
+        call.attrs[LAYER_ATTRS + 2] = STRING("activation", "leaky_relu");
+        call.attrs[LAYER_ATTRS + 3] = bytes ? FLOATS("y_scale", 0.25) : (TenonAttr){0};
+        call.attrs[LAYER_ATTRS + 4] = bytes ? INTS("y_zero_point", 7) : (TenonAttr){0};
         double *expected = exact_sums(&d, &call, zero_point), most = 0;
         for (int64_t i = 0; i < y->count; i++) {
             const int64_t channel = i / (y->count / d.batch / d.y_shape[1]) % d.y_shape[1];

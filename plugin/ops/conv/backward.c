@@ -1,10 +1,14 @@
-/* The conv_transpose_backward operator. Each gradient is computed on its own, so none depends on which others are
- * asked for. */
-#include "plugin/ops/conv/backward.h"
-#include "plugin/ops/conv/fold.h"
-#include "plugin/ops/conv/phase.h"
+/* The operators conv_backward and conv_transpose_backward. Each gradient is computed on its own, so none depends on
+ * which others are asked for. That of x is the other kind of convolution, of dy with the same weights. */
+#include "plugin/ops/conv/bias_gradient.h"
+#include "plugin/ops/conv/engine.h"
+#include "plugin/ops/conv/schema.h"
+#include "plugin/ops/conv/unpad.h"
+#include "plugin/ops/conv/weight_gradient/weight_gradient.h"
 
-enum { IN_DY, IN_X, IN_WEIGHT };
+#include <stdio.h>
+
+enum { GIVEN_DY, GIVEN_X, GIVEN_WEIGHT };
 enum { OUT_DX, OUT_DWEIGHT, OUT_DBIAS };
 
 static const TenonArgSpec inputs[] = {
@@ -17,8 +21,15 @@ static const TenonArgSpec outputs[] = {
     {"dweight", "Shaped like weight.", TENON_SPEC_OPTIONAL | TENON_SPEC_ADD_TO, 0},
     {"dbias", "(out channels).", TENON_SPEC_OPTIONAL | TENON_SPEC_ADD_TO, 0},
 };
-static const TenonAttrSpec attrs[] = {GEOMETRY_ATTRS};
+static const TenonAttrSpec attrs[] = {CONV_ATTRS}, transposed_attrs[] = {CONV_TRANSPOSE_ATTRS};
 static const char *const samples[] = {
+    "conv_backward dy=2x4x5x6 x=2x8x10x12 weight=4x8x3x3 stride=2 padding=1 dx=: dweight=: dbias=:",
+    "conv_backward dy=4x24x24x24:cl x=4x32x24x24:cl weight=24x32x3x3 padding=1 dx=: dweight=: dbias=:",
+    "conv_backward dy=2x32x300 x=2x32x300 weight=32x32x7 padding=3 padding_mode=reflect dx=: dweight=:",
+    "conv_backward dy=2x20x5x7:cl x=2x20x5x7:cl weight=20x1x3x3 padding=1 groups=20 dx=: dweight=:",
+    "conv_backward dy=1x6x7:bf16 x=1x6x25:bf16:c8 weight=6x2x4:bf16 stride=3 dilation=2 groups=3 dx=:c8 dweight=:f32",
+};
+static const char *const transposed_samples[] = {
     "conv_transpose_backward dy=2x4x10x12 x=2x8x5x6 weight=8x4x4x4 stride=2 padding=1 dx=: dweight=: dbias=:",
     "conv_transpose_backward dy=4x24x48x48:cl x=4x32x24x24:cl weight=32x24x2x2 stride=2 dx=: dweight=: dbias=:",
     "conv_transpose_backward dy=2x20x10x14:cl x=2x20x5x7:cl weight=20x1x4x4 stride=2 padding=1 groups=20 dx=: "
@@ -28,89 +39,123 @@ static const char *const samples[] = {
 };
 
 struct job {
-    struct gradients p;
-    struct data_plan data;
+    struct geometry g;
+    struct conv_plan data;
     struct weight_plan weight;
     struct bias_plan bias;
-    struct problem folded;
-    struct phase_plan phase;
-    bool data_is_folded;
+    char name[64];
 };
 
-static bool check(struct call *call, void *argument) {
-    struct geometry *g = argument;
-    const struct view *dy = &call->in[IN_DY], *x = &call->in[IN_X], *weight = &call->in[IN_WEIGHT];
-    if (!geometry_read(call, x, weight, g) || !expect_shape(call, dy, x->ndim, g->y_shape)) return false;
-    for (int i = IN_DY; i <= IN_WEIGHT; i++) expect_dtype(call, &call->in[i], FLOAT_DTYPES);
+static bool check_either(struct call *call, bool transposed, struct geometry *g) {
+    const struct view *dy = &call->in[GIVEN_DY], *x = &call->in[GIVEN_X], *weight = &call->in[GIVEN_WEIGHT];
+    int64_t shape[5];
+    if (!geometry_read(call, transposed, x, weight, g, shape) || !expect_shape(call, dy, x->ndim, shape)) return false;
+    for (int i = GIVEN_DY; i <= GIVEN_WEIGHT; i++) expect_dtype(call, &call->in[i], FLOAT_DTYPES);
     const struct view *like[] = {x, weight, weight};
     const bool channels_last[] = {view_is_channels_last(x), view_is_channels_last(weight), false};
     for (int i = OUT_DX; i <= OUT_DBIAS; i++) {
         const struct view *out = &call->out[i];
         if (out->item) expect_dtype(call, out, FLOAT_DTYPES);
         call_output(call, i, (out->item ? out : like[i])->dl_dtype, i == OUT_DBIAS ? 1 : x->ndim,
-                    i == OUT_DBIAS ? &g->y_shape[1] : like[i]->shape, channels_last[i]);
+                    i == OUT_DBIAS ? &shape[1] : like[i]->shape, channels_last[i]);
     }
     return call->status == TENON_OK;
+}
+
+static bool check(struct call *call, void *job) {
+    return check_either(call, false, job);
+}
+
+static bool check_transposed(struct call *call, void *job) {
+    return check_either(call, true, job);
 }
 
 static bool wanted(const struct call *call, int output) {
     return call->out[output].present && view_elements(&call->out[output]) > 0;
 }
 
-static void take_views(const struct call *call, struct gradients *p) {
-    p->dy = view_as_5d(&call->in[IN_DY]);
-    p->x = view_as_5d(&call->in[IN_X]);
-    p->weight = view_as_5d(&call->in[IN_WEIGHT]);
-    if (wanted(call, OUT_DX)) p->dx = view_as_5d(&call->out[OUT_DX]);
-    if (wanted(call, OUT_DWEIGHT)) p->dweight = view_as_5d(&call->out[OUT_DWEIGHT]);
+/* Where padding repeats pixels, the gradient is that of the padded input, at the start of the shared workspace. */
+static struct problem data_problem(const struct call *call, const struct geometry *g) {
+    struct problem p = {.g = adjoint(*g),
+                        .x = view_as_5d(&call->in[GIVEN_DY]),
+                        .y = view_as_5d(&call->out[OUT_DX]),
+                        .weight = view_as_5d(&call->in[GIVEN_WEIGHT])};
+    p.g.padding_mode = PAD_ZEROS;
+    if (!repeats_pixels(g)) return p;
+    p.y = padded_view(g, &p.y, call->shared);
+    for (int a = 0; a < 3; a++) p.g.axes[a].out = p.y.shape[DIM_D + a], p.g.axes[a].pad = 0;
+    return p;
 }
 
-/* The gather route stays in reserve for sums that come out non-finite, which rules out adding to dx. */
-static void plan_folded_data(const struct call *call, struct job *job) {
-    if (job->p.dx.add_to || job->data.depthwise.channels || !fold_problem(&job->p, &job->folded)) return;
-    struct phase_plan phase;
-    phase_choose(&job->folded, false, &phase);
-    job->data_is_folded = phase.cycles < gather_cycles(&job->p.g);
-    if (!job->data_is_folded) return;
-    phase_divide(&job->folded, call->context.concurrency, &phase);
-    job->phase = phase;
+static size_t padded_bytes(const struct geometry *g, const struct problem *data) {
+    return repeats_pixels(g) ? round_up(view_elements(&data->y), 16) * sizeof(float) : 0;
+}
+
+/* A transposed convolution's weight has the gradient of the convolution that takes dy to dx. */
+static struct problem weight_problem(const struct call *call, const struct geometry *g) {
+    return (struct problem){.g = g->transposed ? adjoint(*g) : *g,
+                            .x = view_as_5d(&call->in[g->transposed ? GIVEN_DY : GIVEN_X]),
+                            .y = view_as_5d(&call->in[g->transposed ? GIVEN_X : GIVEN_DY]),
+                            .weight = view_as_5d(&call->out[OUT_DWEIGHT])};
+}
+
+static void add_needs(struct call *call, size_t shared_bytes, size_t worker_bytes, int64_t workers) {
+    call->shared_bytes = max64((int64_t)call->shared_bytes, (int64_t)shared_bytes);
+    call->worker_bytes = max64((int64_t)call->worker_bytes, (int64_t)worker_bytes);
+    call->max_workers = max64(call->max_workers, workers);
 }
 
 static bool schedule(struct call *call, void *argument) {
     struct job *job = argument;
-    take_views(call, &job->p);
     if (wanted(call, OUT_DX)) {
-        data_gradient_plan(&job->p, &job->data);
-        plan_folded_data(call, job);
+        const struct problem p = data_problem(call, &job->g);
+        if (!unpad_check(call, &job->g, &p.y)) return false;
+        conv_schedule(&p, call->context.concurrency, &job->data);
+        add_needs(call, padded_bytes(&job->g, &p) + job->data.shared_bytes, job->data.worker_bytes, job->data.workers);
+        if (repeats_pixels(&job->g)) add_needs(call, 0, UNPAD_SCRATCH_FLOATS * sizeof(float), 1);
     }
-    if (wanted(call, OUT_DWEIGHT)) weight_gradient_plan(&job->p, &job->weight);
-    if (wanted(call, OUT_DBIAS)) bias_gradient_plan(&job->p.dy, &job->bias);
-    static const char *const names[2][2] = {{"gather", "gather+folded_dweight"}, {"folded_dx+gather", "folded"}};
-    call->algorithm = has_depthwise_gradients(&job->p.g) ? "depthwise" : names[job->data_is_folded][job->weight.folded];
-    call->shared_bytes =
-        sizeof(float) * max64(max64(job->weight.partial_floats, job->phase.pack_floats), job->bias.shared_floats);
-    call->worker_bytes = sizeof(float) * max64(max64(job->data.scratch_floats, job->phase.scratch_floats),
-                                               max64(job->weight.scratch_floats, job->bias.scratch_floats));
-    const int64_t tiles =
-        max64(max64(job->data.tiles, job->phase.tiles), max64(job->weight.tiles * job->weight.splits, job->bias.tiles));
-    call->max_workers =
-        workers_for_cycles(tiles, (wanted(call, OUT_DX) || wanted(call, OUT_DWEIGHT) ? gather_cycles(&job->p.g) : 0) +
-                                      (double)view_elements(&job->p.dy) / 4);
+    if (wanted(call, OUT_DWEIGHT)) {
+        const struct problem p = weight_problem(call, &job->g);
+        const struct outline *outline = &job->weight.outline;
+        weight_gradient_plan(&p, &job->weight);
+        add_needs(call, outline->shared_bytes, outline->worker_bytes,
+                  workers_for_cycles(outline->tiles, outline->cycles));
+    }
+    if (wanted(call, OUT_DBIAS)) {
+        const struct view dy = view_as_5d(&call->in[GIVEN_DY]);
+        bias_gradient_plan(&dy, &job->bias);
+        add_needs(
+            call, job->bias.shared_floats * sizeof(float), job->bias.scratch_floats * sizeof(float),
+            workers_for_cycles(job->bias.tiles, (double)view_elements(&dy) / machine.costs.lanes * machine.costs.copy));
+    }
+    if (call->mode == MODE_RUN)
+        snprintf(job->name, sizeof job->name, "%s+%s", job->data.name ? job->data.name : "none",
+                 job->weight.outline.name ? job->weight.outline.name : "none");
+    call->algorithm = job->name;
     return true;
 }
 
 static bool run(struct call *call, void *argument) {
     struct job *job = argument;
-    take_views(call, &job->p);
-    const bool folded = job->data_is_folded && fold_problem(&job->p, &job->folded) &&
-                        phase_run(call, &job->folded, &job->phase, (float *)call->shared);
-    if (call->status != TENON_OK) return false;
-    if (wanted(call, OUT_DX) && !folded) data_gradient_run(call, &job->p, &job->data);
-    if (wanted(call, OUT_DWEIGHT)) weight_gradient_run(call, &job->p, &job->weight);
-    if (wanted(call, OUT_DBIAS)) bias_gradient_run(call, &job->p.dy, &call->out[OUT_DBIAS], &job->bias);
+    if (wanted(call, OUT_DX)) {
+        const struct problem p = data_problem(call, &job->g);
+        if (!conv_run(call, &p, &job->data, call->shared + padded_bytes(&job->g, &p))) return false;
+        const struct view dx = view_as_5d(&call->out[OUT_DX]);
+        if (repeats_pixels(&job->g)) unpad(call, &job->g, &p.y, &dx);
+    }
+    if (wanted(call, OUT_DWEIGHT)) {
+        const struct problem p = weight_problem(call, &job->g);
+        weight_gradient_run(call, &p, &job->weight);
+    }
+    const struct view dy = view_as_5d(&call->in[GIVEN_DY]);
+    if (wanted(call, OUT_DBIAS)) bias_gradient_run(call, &dy, &call->out[OUT_DBIAS], &job->bias);
     return true;
 }
 
-const struct op conv_transpose_backward_op = {
-    OP_RECORD("conv_transpose_backward", "The gradients of conv_transpose.", kDLCPU, inputs, outputs, attrs, samples),
-    sizeof(struct job), check, schedule, run};
+const struct op conv_backward_op = {
+    OP_RECORD("conv_backward", "The gradients of conv.", kDLCPU, inputs, outputs, attrs, samples), sizeof(struct job),
+    check, schedule, run};
+
+const struct op conv_transpose_backward_op = {OP_RECORD("conv_transpose_backward", "The gradients of conv_transpose.",
+                                                        kDLCPU, inputs, outputs, transposed_attrs, transposed_samples),
+                                              sizeof(struct job), check_transposed, schedule, run};

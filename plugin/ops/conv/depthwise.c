@@ -1,151 +1,174 @@
 #include "plugin/ops/conv/depthwise.h"
 
-#include "plugin/kernels/stencil.h"
+#include <string.h>
 
-enum { SUMS_FLOATS = 64 << 10, MAX_KERNEL_VOLUME = 4096 };
+enum { MAX_TAPS = 1 << 14, MAX_WINDOW_FLOATS = 1 << 20 };
 
-void depthwise_choose(const struct problem *p, struct depthwise_plan *plan) {
+static double window_pixels(const struct depthwise_plan *plan, const int64_t size[TILING_DIMS]) {
+    double pixels = (double)size[DIM_N];
+    for (int a = 0; a < 3; a++) pixels *= (double)window_extent(&plan->axes[a], size[DIM_D + a]);
+    return pixels;
+}
+
+static int64_t all_phases(const struct polyphase axes[3]) {
+    return axes[0].phases * axes[1].phases * axes[2].phases;
+}
+
+static int64_t box_cells(const int64_t size[TILING_DIMS]) {
+    return size[DIM_N] * size[DIM_D] * size[DIM_H] * size[DIM_W];
+}
+
+struct sizing {
+    const struct problem *p;
+    const struct depthwise_plan *plan;
+};
+
+static double makespan(const void *closure, const struct tiling *tiling, int64_t workers) {
+    const struct sizing *s = closure;
+    const struct costs *costs = &machine.costs;
+    const double phases = (double)all_phases(s->plan->axes), taps = (double)kernel_volume(&s->p->g),
+                 vectors = (double)ceil_div(tiling->size[DIM_C], costs->lanes), cells = (double)box_cells(tiling->size);
+    const double each = window_pixels(s->plan, tiling->size) * copy_cycles(&s->p->x, true) +
+                        cells * (taps * 1.4 * costs->fma + phases * copy_cycles(&s->p->y, true)) +
+                        taps * costs->transpose;
+    const int64_t tiles = tiling_count(tiling);
+    return equal_makespan((vectors * each + costs->tile + phases * costs->product) * (double)tiles, tiles, workers);
+}
+
+/* Halves the box, where that loses least of its window's sharing, until it fits in a part of the cache. */
+static void shape_box(struct depthwise_plan *plan) {
+    int64_t *size = plan->tiling.size;
+    const double room = machine.l2_bytes / 4 / sizeof(float) / (double)size[DIM_C];
+    while (window_pixels(plan, size) + (double)box_cells(size) * (double)plan->axes[2].phases > room) {
+        int d = size[DIM_N] > 1 ? DIM_N : size[DIM_D] > size[DIM_H] ? DIM_D : DIM_H;
+        if (d != DIM_N && size[DIM_W] > 16 * size[d]) d = DIM_W;
+        if (size[d] == 1 || (d == DIM_W && window_extent(&plan->axes[2], 1) > 4 * size[d])) return;
+        size[d] = ceil_div(size[d], 2);
+    }
+}
+
+static void estimate(const struct problem *p, double rival, void *state) {
+    (void)rival;
+    struct depthwise_plan *plan = state;
     const struct geometry *g = &p->g;
-    plan->cycles = IMPOSSIBLE;
-    if (g->in_channels != 1 || g->out_channels != 1 || is_integer(p) || kernel_volume(g) > MAX_KERNEL_VOLUME) return;
+    plan->outline = (struct outline){"depthwise", IMPOSSIBLE, .multiplies_padding = true};
+    if (g->in_channels != 1 || g->out_channels != 1 || g->groups == 1 || is_integer(p) || kernel_volume(g) > MAX_TAPS ||
+        !has_polyphase_form(g))
+        return;
+    for (int a = 0; a < 3; a++) cut_phases(&g->axes[a], g->transposed, a, false, &plan->axes[a]);
+    struct tiling *tiling = &plan->tiling;
+    *tiling = tiling_of_cells(plan->axes, g->batch);
     /* Transposing a channels-first image is quickest on long rows of one vector's channels. Small images take more, or
      * setting tiles up would be most of the work. */
     const int64_t pixels = p->y.shape[DIM_D] * p->y.shape[DIM_H] * p->y.shape[DIM_W];
-    const int64_t channels = plan->size[DIM_C] =
-        even_part(g->groups, clamp64(8192 / pixels, is_f32_by_pixel(&p->x) ? 64 : 16, 128), 16);
-    int64_t room = SUMS_FLOATS / channels, taps = 1, inputs = channels, stencils = 1;
-    plan->tiles = g->batch * ceil_div(g->groups, channels);
-    for (int a = 2; a >= 0; a--) {
-        const struct axis *axis = &g->axes[a];
-        if (axis->dilation > 1) return;
-        const int64_t size = plan->size[DIM_D + a] =
-            even_part(axis->out, a > 0 && g->axes[a - 1].out > 1 ? room / 4 : room, 1);
-        room = max64(room / size, 1);
-        taps *= ceil_div(axis->kernel, axis->stride);
-        inputs *= min64(axis->in, (size + axis->kernel) / axis->stride + 1);
-        stencils *= min64(axis->stride + 1, size);
-        plan->tiles *= ceil_div(axis->out, size);
-    }
-    if (taps > STENCIL_MAX_TAPS) return;
-    const int64_t sums = channels * plan->size[DIM_D] * plan->size[DIM_H] * plan->size[DIM_W],
-                  lanes = gemm_kernels()->lanes;
-    const double vectors = (double)view_elements(&p->y) / (double)g->groups * (double)ceil_div(g->groups, lanes);
-    plan->cycles = vectors * (2 + 0.7 * (double)taps + copy_cycles(&p->y, true)) +
-                   (double)plan->tiles * (double)(1000 + stencils * (40 + 4 * taps));
-    plan->at_input = take_floats(&plan->scratch_floats, is_f32_by_pixel(&p->x) ? 0 : inputs);
-    plan->at_weights = take_floats(&plan->scratch_floats, kernel_volume(g) * channels);
-    plan->at_sums = take_floats(&plan->scratch_floats, sums);
-    plan->at_spare = take_floats(&plan->scratch_floats, sums);
+    const int64_t least = view_is_channels_last(&p->x) && kernel_volume(g) < 256 ? 64 : 16;
+    tiling->total[DIM_C] = g->groups, tiling->unit[DIM_C] = 16;
+    tiling->size[DIM_C] = even_part(g->groups, clamp64(8192 / pixels, least, 128), 16);
+    shape_box(plan);
+    const double sums = (double)box_cells(tiling->size) * (double)plan->axes[2].phases;
+    if ((window_pixels(plan, tiling->size) + sums) * (double)tiling->size[DIM_C] < MAX_WINDOW_FLOATS)
+        plan->outline.cycles = makespan(&(struct sizing){p, plan}, tiling, 1);
 }
 
-struct stage load_depthwise_taps(const struct view *weight, int64_t first, int64_t channels, float *room) {
-    const struct box taps = {.start[DIM_N] = first,
-                             .count = {channels, 1, weight->shape[DIM_D], weight->shape[DIM_H], weight->shape[DIM_W]},
-                             UNIT_STEPS};
-    struct stage stage = stage_by_pixel(room, &taps, round_up(channels, 16));
+static void divide(const struct problem *p, int64_t workers, void *state) {
+    struct depthwise_plan *plan = state;
+    const int64_t *size = plan->tiling.size, taps = kernel_volume(&p->g),
+                  sums = box_cells(size) * plan->axes[2].phases * size[DIM_C];
+    int64_t used = 0;
+    plan->at_source = take_floats(&used, (int64_t)window_pixels(plan, size) * size[DIM_C]);
+    plan->at_weights = take_floats(&used, taps * size[DIM_C]);
+    plan->at_taps = take_floats(&used, taps * FLOATS_IN(struct tap));
+    plan->at_sums = take_floats(&used, sums);
+    plan->at_spare = take_floats(&used, needs_spare(p) ? sums : 0);
+    plan->outline.worker_bytes = used * sizeof(float);
+    balance(&plan->tiling, workers, makespan, &(struct sizing){p, plan});
+    plan->outline.tiles =
+        tiling_count(&plan->tiling) * (p->finish.call ? plan->axes[0].phases * plan->axes[1].phases : 1);
+}
+
+void aim_stencil(const struct polyphase axes[3], const struct window *w, const int64_t phases[3],
+                 const struct stage *weights, struct tap *taps, struct stencil *s) {
+    *s = (struct stencil){
+        .x = w->source.data, .weights = weights->data, .channels = w->input.count[DIM_C], .taps = taps, .tap_count = 1};
+    taps[0] = (struct tap){0, 0};
+    /* The taps so far are repeated along each further axis. The first copy, in place, comes last. */
+    for (int a = 2; a >= 0; a--) {
+        const struct polyphase *axis = &axes[a];
+        const struct band *band = band_of(axis, phases[a]);
+        const int64_t tap_phase = band->tap_phase + phases[a] - band->first_phase, pixel = w->source.stride[DIM_D + a];
+        for (int64_t r = band->taps - 1; r >= 0; r--) {
+            const int64_t x = (band->offset + r * axis->tap_step) * pixel,
+                          weight = weight_tap(axis, tap_phase, band->taps, r) * weights->stride[DIM_D + a];
+            for (int64_t i = 0; i < s->tap_count; i++)
+                taps[r * s->tap_count + i] = (struct tap){taps[i].x + x, taps[i].weight + weight};
+        }
+        s->tap_count *= band->taps;
+        if (a == 2) s->run = axis->tap_step == axis->cell_step ? band->taps : 1;
+        s->counts[a] = w->cells.count[DIM_D + a];
+        s->x_strides[a] = axis->cell_step * pixel;
+    }
+}
+
+static struct stage load_taps(const struct view *weight, const struct box *channels, float *room) {
+    const struct box taps = {
+        .start[DIM_N] = channels->start[DIM_C],
+        .count = {channels->count[DIM_C], 1, weight->shape[DIM_D], weight->shape[DIM_H], weight->shape[DIM_W]},
+        UNIT_STEPS};
+    struct stage stage = stage_by_pixel(room, &taps, round_up(channels->count[DIM_C], 16));
     stage.stride[DIM_N] = 1; /* a group is the weight's first dimension */
     stage_load(&stage, weight, &taps);
     return stage;
 }
 
-struct run {
-    const struct problem *p;
-    const struct depthwise_plan *plan;
-};
-
-struct tile {
-    const struct geometry *g;
-    struct box output, input;
-    struct stage sums, source, weights;
-    struct stencil stencil;
-};
-
-/* Outputs a stride apart that take the same taps: `tap` of `input`, tap + stride of input - 1, and so on. */
-struct segment {
-    int64_t output, input, tap, taps;
-};
-
-static void apply_segments(struct tile *t, const struct segment *segments) {
-    struct stencil *s = &t->stencil;
-    s->x = t->source.data;
-    s->y = t->sums.data;
-    stencil_start(s);
-    for (int a = 0; a < 3; a++) {
-        const struct segment *segment = &segments[a];
-        const int d = DIM_D + a;
-        s->y += (segment->output - t->output.start[d]) * t->sums.stride[d];
-        const int64_t x = t->source.stride[d], weight = t->weights.stride[d];
-        if (segment->taps == 0) s->taps = 0;
-        else
-            stencil_repeat(s, segment->taps, (int64_t[]){(segment->input - t->input.start[d]) * x, -x},
-                           (int64_t[]){segment->tap * weight, segment->taps > 1 ? t->g->axes[a].stride * weight : 0});
+static void run_phases(const struct sizing *run, const struct window *w, const struct stage *weights, int64_t phases[3],
+                       int64_t tile, float *scratch) {
+    const struct problem *p = run->p;
+    const struct depthwise_plan *plan = run->plan;
+    const int64_t channels = w->cells.count[DIM_C], cell = channels * plan->axes[2].phases;
+    struct stage cells = stage_by_pixel(scratch + plan->at_sums, &w->cells, cell);
+    cells.phase_stride = channels;
+    struct sums sums = {w->cells, cells, cells.data, scratch + plan->at_spare, box_pixels(&w->cells) * cell, tile};
+    place_sums(&p->g, plan->axes, w, phases, &sums);
+    if (box_pixels(&sums.box) == 0) return;
+    move_sums_to_y(p, w, &cells, &sums);
+    for (phases[2] = 0; phases[2] < plan->axes[2].phases; phases[2]++) {
+        struct stencil s;
+        aim_stencil(plan->axes, w, phases, weights, (struct tap *)(scratch + plan->at_taps), &s);
+        s.bias = p->biases + w->cells.start[DIM_C];
+        s.y = cells.data + phases[2] * cells.phase_stride;
+        memcpy(s.y_strides, cells.stride + DIM_D, sizeof s.y_strides);
+        for (int64_t n = 0; n < w->cells.count[DIM_N]; n++, s.x += w->source.stride[DIM_N], s.y += cells.stride[DIM_N])
+            stencil_kernels()->apply(&s);
     }
-    stencil_kernels()->apply(s);
+    finish_tile(p, &sums);
 }
 
-static void cut_segments(struct tile *t, int a, struct segment *segments) {
-    if (a == 3) {
-        apply_segments(t, segments);
-        return;
-    }
-    const struct axis *axis = &t->g->axes[a];
-    const int64_t s = axis->stride, start = t->output.start[DIM_D + a], end = start + t->output.count[DIM_D + a];
-    for (int64_t first = start; first < min64(start + s, end); first++) {
-        for (int64_t output = first, count; output < end; output += count * s) {
-            const int64_t input = floor_div(output + axis->pad, s), tap = output + axis->pad - input * s;
-            const int64_t taps = ceil_div(axis->kernel - tap, s), skipped = max64(input - (axis->in - 1), 0);
-            const int64_t taken = max64(min64(taps, input + 1) - skipped, 0);
-            count = taken == taps && taps > 0 ? min64(axis->in - input, ceil_div(end - output, s)) : 1;
-            segments[a] = (struct segment){output, input - skipped, tap + skipped * s, taken};
-            t->stencil.counts[a] = count;
-            t->stencil.x_strides[a] = t->source.stride[DIM_D + a];
-            t->stencil.y_strides[a] = count > 1 ? s * t->sums.stride[DIM_D + a] : 0;
-            cut_segments(t, a + 1, segments);
-        }
-    }
-}
-
-static void run_tile(void *job, int64_t number, void *room) {
-    const struct run *run = job;
+static void run_tile(void *job, int64_t tile, void *room) {
+    const struct sizing *run = job;
     const struct problem *p = run->p;
     const struct depthwise_plan *plan = run->plan;
     float *scratch = room;
-    struct tile t;
-    t.g = &p->g;
-    t.output = (struct box){.count[DIM_N] = 1, UNIT_STEPS};
-    /* Tiles follow the output's memory. */
-    const int orders[2][4] = {{DIM_W, DIM_H, DIM_D, DIM_C}, {DIM_C, DIM_W, DIM_H, DIM_D}};
-    for (int i = 0; i < 4; i++) {
-        const int d = orders[p->y.stride[DIM_C] == 1][i];
-        take_part(&number, p->y.shape[d], plan->size[d], &t.output.start[d], &t.output.count[d]);
-    }
-    t.output.start[DIM_N] = number;
-    t.input = t.output;
-    const int64_t channels = t.output.count[DIM_C];
-    for (int d = DIM_D; d < DIMS; d++) {
-        const struct axis *axis = &p->g.axes[d - DIM_D];
-        const int64_t start = t.output.start[d] + axis->pad;
-        t.input.start[d] = clamp64(ceil_div(start - axis->kernel + 1, axis->stride), 0, axis->in - 1);
-        t.input.count[d] =
-            max64(min64(ceil_div(start + t.output.count[d], axis->stride), axis->in) - t.input.start[d], 0);
-    }
-    t.weights = load_depthwise_taps(&p->weight, t.output.start[DIM_C], channels, scratch + plan->at_weights);
-    t.source = is_f32_by_pixel(&p->x) ? stage_in_place(&p->x, &t.input)
-                                      : stage_by_pixel(scratch + plan->at_input, &t.input, plan->size[DIM_C]);
-    if (!is_f32_by_pixel(&p->x)) stage_load(&t.source, &p->x, &t.input);
-    t.sums = sums_can_go_in_place(p) ? stage_in_place(&p->y, &t.output)
-                                     : stage_by_pixel(scratch + plan->at_sums, &t.output, channels);
-
-    t.stencil.weights = t.weights.data;
-    t.stencil.bias = p->bias + t.output.start[DIM_C];
-    t.stencil.channels = channels;
-    struct segment segments[3];
-    cut_segments(&t, 0, segments);
-    if (!sums_can_go_in_place(p))
-        finish_tile(p, &(struct sums){t.output, t.sums, t.sums.data, scratch + plan->at_spare,
-                                      box_pixels(&t.output) * channels});
+    /* Tiles follow the memory of y. */
+    const bool channels_last = view_is_channels_last(&p->y);
+    int64_t number = tile, first, channels;
+    if (channels_last) take_part(&number, p->g.groups, plan->tiling.size[DIM_C], &first, &channels);
+    struct window w = locate_window(&p->g, plan->axes, &plan->tiling, &number);
+    if (!channels_last) take_part(&number, p->g.groups, plan->tiling.size[DIM_C], &first, &channels);
+    if (box_pixels(&w.cells) == 0) return;
+    w.cells.start[DIM_C] = w.input.start[DIM_C] = first, w.cells.count[DIM_C] = w.input.count[DIM_C] = channels;
+    open_window(p, &w, (struct window_room){scratch + plan->at_source, channels, .fresh = true});
+    const struct stage weights = load_taps(&p->weight, &w.cells, scratch + plan->at_weights);
+    const int64_t rows = plan->axes[0].phases * plan->axes[1].phases;
+    for (int64_t i = 0; i < rows; i++)
+        run_phases(run, &w, &weights, (int64_t[]){i / plan->axes[1].phases, i % plan->axes[1].phases, 0},
+                   tile * rows + i, scratch);
 }
 
-void depthwise_run(struct call *call, const struct problem *p, const struct depthwise_plan *plan) {
-    call_parallel(call, plan->tiles, run_tile, &(struct run){p, plan});
+static bool run(struct call *call, const struct problem *p, const void *state, char *shared) {
+    (void)shared;
+    const struct depthwise_plan *plan = state;
+    call_parallel(call, tiling_count(&plan->tiling), run_tile, &(struct sizing){p, plan});
+    return true;
 }
+
+const struct algorithm depthwise_algorithm = {"depthwise", estimate, divide, run};

@@ -1,24 +1,25 @@
-/* The depthwise algorithm, for groups of one channel in and one out: a stencil for each output phase. Outputs
- * at the image's edge get stencils of their own, so nothing is padded and non-finite values need no care. */
+/* The depthwise algorithm, for groups of one channel in and one out: a stencil for each phase, with vectors along
+ * channels. */
 #ifndef TENON_CONV_DEPTHWISE_H
 #define TENON_CONV_DEPTHWISE_H
 
-#include "plugin/ops/conv/problem.h"
+#include "plugin/kernels/stencil.h"
+#include "plugin/ops/conv/algorithm.h"
+#include "plugin/ops/conv/polyphase.h"
 
-/* A tile is a box of one output image. */
+/* A tile is a box of cells, with all their phases, for a block of channels. */
 struct depthwise_plan {
-    int64_t size[DIMS];
-    double cycles; /* IMPOSSIBLE if it does not apply */
-    int64_t tiles;
-
-    /* Offsets into a worker's scratch, in floats. */
-    int64_t at_input, at_weights, at_sums, at_spare, scratch_floats;
+    struct outline outline;
+    struct polyphase axes[3];
+    struct tiling tiling;
+    int64_t at_source, at_weights, at_taps, at_sums, at_spare; /* floats into a worker's scratch */
 };
 
-void depthwise_choose(const struct problem *p, struct depthwise_plan *plan);
-/* Loads the weights of some groups, with those innermost. */
-struct stage load_depthwise_taps(const struct view *weight, int64_t first, int64_t channels, float *room);
+extern const struct algorithm depthwise_algorithm;
 
-void depthwise_run(struct call *call, const struct problem *p, const struct depthwise_plan *plan);
+/* Aims a stencil at a window's cells in one phase on each axis. `weights` is a stage of all taps, and `taps` has room
+ * for that many. */
+void aim_stencil(const struct polyphase axes[3], const struct window *w, const int64_t phases[3],
+                 const struct stage *weights, struct tap *taps, struct stencil *stencil);
 
 #endif

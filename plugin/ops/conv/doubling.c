@@ -1,6 +1,7 @@
 #include "plugin/ops/conv/doubling.h"
 
 #include "plugin/kernels/doubling.h"
+#include "plugin/ops/conv/epilogue.h"
 #include "plugin/tile/copy.h"
 
 #include <string.h>
@@ -29,33 +30,38 @@ static bool applies(const struct problem *p) {
         if (axis->kernel != axis->stride || axis->dilation > 1 || axis->pad != 0 || axis->out % axis->stride != 0 ||
             axis->out / axis->stride != axis->in)
             return false;
-    return g->axes[2].stride == 2 && 2 * g->axes[2].in >= gemm_kernels()->lanes && g->groups == 1 &&
+    return g->transposed && g->axes[2].stride == 2 && 2 * g->axes[2].in >= gemm_kernels()->lanes && g->groups == 1 &&
            g->in_channels > 0 && g->in_channels <= MAX_TERMS && view_elements(&p->weight) <= MAX_WEIGHTS &&
            is_dense_from(&p->x, DIM_D) && is_dense_from(&p->weight, DIM_C) && is_dense_from(&p->y, DIM_W) &&
-           sums_are_final(p);
+           has_plain_input(p) && !needs_spare(p) && p->activation.kind == ACTIVATION_NONE && !p->finish.call;
 }
 
-void doubling_choose(const struct problem *p, struct doubling_plan *plan) {
+static void estimate(const struct problem *p, double rival, void *state) {
+    (void)rival;
+    struct doubling_plan *plan = state;
     const struct geometry *g = &p->g;
-    plan->cycles = IMPOSSIBLE;
+    plan->outline = (struct outline){"doubling", .cycles = IMPOSSIBLE};
     if (!applies(p)) return;
     const struct gemm_kernels *kernels = gemm_kernels();
     const int64_t rows = round_up(2 * pair_count(g), BLOCK_ROWS), weights = rows * g->in_channels;
     const double vectors = (double)(g->batch * round_up(plane_pixels(g), kernels->panel)) / kernels->lanes;
     plan->runs = g->batch * ceil_div(plane_pixels(g), PIXELS);
-    plan->cycles = vectors * ((double)weights / 2 + (double)(3 * rows + 4 * g->in_channels)) +
-                   (double)plan->runs * 600 + (double)weights;
-    plan->scratch_floats = 16; /* for what the worker remembers */
-    plan->at_weights = take_floats(&plan->scratch_floats, weights);
-    plan->at_pairs = take_floats(&plan->scratch_floats, pair_count(g) * (int64_t)(sizeof(struct pair) / sizeof(float)));
-    plan->at_input = take_floats(&plan->scratch_floats, g->in_channels * X_ROW);
+    const struct costs *costs = &machine.costs;
+    plan->outline.cycles = vectors * ((double)weights * costs->fma + (double)(rows + g->in_channels) * costs->copy) +
+                           (double)plan->runs * costs->tile / 2 + (double)weights;
+    int64_t used = 16; /* for what the worker remembers */
+    plan->at_weights = take_floats(&used, weights);
+    plan->at_pairs = take_floats(&used, pair_count(g) * FLOATS_IN(struct pair));
+    plan->at_input = take_floats(&used, g->in_channels * X_ROW);
+    plan->outline.worker_bytes = used * sizeof(float);
 }
 
 /* Where runs are few, workers share the weights out too. Each part copies its run of x again. */
-void doubling_divide(const struct problem *p, int64_t workers, struct doubling_plan *plan) {
+static void divide(const struct problem *p, int64_t workers, void *state) {
+    struct doubling_plan *plan = state;
     const int64_t all = pair_count(&p->g), wanted = plan->runs % workers ? ceil_div(4 * workers, plan->runs) : 1;
     plan->pairs = round_up(ceil_div(all, clamp64(all / 24, 1, wanted)), DOUBLING_PAIRS);
-    plan->tiles = plan->runs * ceil_div(all, plan->pairs);
+    plan->outline.tiles = plan->runs * ceil_div(all, plan->pairs);
 }
 
 /* At the start of a worker's scratch: the first pair of the part that the rest of it holds. */
@@ -94,7 +100,7 @@ static void prepare_part(const struct run *run, int64_t first, int64_t count, fl
     for (int64_t i = first; i < first + count; i++) {
         const int64_t h = i % g->axes[1].kernel, d = i / g->axes[1].kernel % g->axes[0].kernel,
                       c = i / g->axes[1].kernel / g->axes[0].kernel;
-        *pair++ = (struct pair){c * stride[DIM_C] + d * stride[DIM_D] + h * stride[DIM_H], p->bias[c]};
+        *pair++ = (struct pair){c * stride[DIM_C] + d * stride[DIM_D] + h * stride[DIM_H], p->biases[c]};
     }
 }
 
@@ -162,7 +168,12 @@ static void run_tile(void *job, int64_t number, void *room) {
                                                     .next_bytes = next.shape[1] * next.item});
 }
 
-void doubling_run(struct call *call, const struct problem *p, const struct doubling_plan *plan) {
+static bool run(struct call *call, const struct problem *p, const void *state, char *shared) {
+    (void)shared;
+    const struct doubling_plan *plan = state;
     for (int w = 0; w < call->workers; w++) ((struct held *)worker_scratch(call, w))->first = -1;
-    call_parallel(call, plan->tiles, run_tile, &(struct run){p, plan});
+    call_parallel(call, plan->outline.tiles, run_tile, &(struct run){p, plan});
+    return true;
 }
+
+const struct algorithm doubling_algorithm = {"doubling", estimate, divide, run};

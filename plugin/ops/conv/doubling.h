@@ -3,19 +3,15 @@
 #ifndef TENON_CONV_DOUBLING_H
 #define TENON_CONV_DOUBLING_H
 
-#include "plugin/ops/conv/problem.h"
+#include "plugin/ops/conv/algorithm.h"
 
 /* A tile is a run of pixels of one image, and a part of the outputs that each pixel gives. */
 struct doubling_plan {
-    double cycles;              /* IMPOSSIBLE if it does not apply */
-    int64_t runs, pairs, tiles; /* runs in all, and pairs of outputs in a part */
-
-    /* Offsets into a worker's scratch, in floats. */
-    int64_t at_weights, at_pairs, at_input, scratch_floats;
+    struct outline outline;
+    int64_t runs, pairs;                    /* runs in all, and pairs of outputs in a part */
+    int64_t at_weights, at_pairs, at_input; /* floats into a worker's scratch */
 };
 
-void doubling_choose(const struct problem *p, struct doubling_plan *plan);
-void doubling_divide(const struct problem *p, int64_t workers, struct doubling_plan *plan);
-void doubling_run(struct call *call, const struct problem *p, const struct doubling_plan *plan);
+extern const struct algorithm doubling_algorithm;
 
 #endif

@@ -1,10 +1,14 @@
-/* A transposed convolution as its algorithms see it, and the epilogue that they share. */
+/* A convolution or a transposed one, as its algorithms see it. */
 #ifndef TENON_CONV_PROBLEM_H
 #define TENON_CONV_PROBLEM_H
 
+#include "plugin/core/machine.h"
 #include "plugin/kernels/elementwise.h"
 #include "plugin/ops/conv/geometry.h"
 #include "plugin/tile/box.h"
+
+#define FLOAT_DTYPES (DTYPE_BIT(DTYPE_F32) | DTYPE_BIT(DTYPE_BF16) | DTYPE_BIT(DTYPE_F16))
+#define BYTE_DTYPES (DTYPE_BIT(DTYPE_I8) | DTYPE_BIT(DTYPE_U8))
 
 /* For i8 and u8: y = (sum of (x - x_zero_point) * (weight - its zero point)) * scale + bias. Tables have a value for
  * each output channel. */
@@ -14,77 +18,78 @@ struct integers {
     const float *scales, *weight_zero_points, *ones;
 };
 
-/* Views have five dimensions. */
+/* Called from tasks, on any thread. The box lies inside the image, and its steps on D, H and W may be any integers. The
+ * stage is f32 with channels innermost and a period of 1. */
+struct tile_hook {
+    void (*call)(void *closure, const struct box *box, const struct stage *stage, int64_t tile);
+    void *closure;
+};
+
+/* y = activation(conv(pad(input_activation(x))) + bias + residual). Images and the weight have five dimensions. */
 struct problem {
     struct geometry g;
-    struct view x, weight, residual, y;
-    const float *bias; /* one for each output channel, zeros if it has none; NULL in a folded problem */
-    enum activation activation;
-    float alpha;
+    struct view x, residual, y;
+    struct view weight; /* (out, in / groups, taps), or transposed (in, out / groups, taps) */
+    struct view bias;
+    struct activation input_activation, activation;
     struct integers integers;
 
-    /* If set, this problem is the data gradient of that one: see fold.h. */
-    const struct geometry *unfolded;
+    /* If set, fills a stage with a box of the input, in place of x. Boxes overlap, and `tile` is 0. x still gives the
+     * shape and the layout, and its data, if any, is prefetched. */
+    struct tile_hook load;
+    /* If set, gets each finished box once, where it lies in y, which must be f32 with channels innermost. No two get
+     * the same `tile`, which is below the plan's count. */
+    struct tile_hook finish;
+    bool fixed_tiles; /* Tiles ignore the number of workers, for the sake of sums that are kept by tile. */
+
+    bool constant;      /* The weight lasts as long as the call's plan, which then keeps its packed forms. */
+    int64_t weight_key; /* tells the plan's weights apart */
+
+    const float *biases; /* Set by the engine: one for each output channel. */
 };
 
 static inline bool is_integer(const struct problem *p) {
     return p->x.item == 1;
 }
 
-/* Estimates are in cycles of a core with two FMA units. They only rank algorithms. */
-#define IMPOSSIBLE 1e300
-
-#define FLOAT_DTYPES (DTYPE_BIT(DTYPE_F32) | DTYPE_BIT(DTYPE_BF16) | DTYPE_BIT(DTYPE_F16))
-
-#define BYTE_DTYPES (DTYPE_BIT(DTYPE_I8) | DTYPE_BIT(DTYPE_U8))
-
-/* A thread is worth waking for about 10 microseconds of work. */
-static inline int64_t workers_for_cycles(int64_t tiles, double cycles) {
-    return cycles / 30e3 < (double)tiles ? (int64_t)(cycles / 30e3) + 1 : tiles;
+/* Whether the algorithms' input is just what x holds. */
+static inline bool has_plain_input(const struct problem *p) {
+    return !p->load.call && p->input_activation.kind == ACTIVATION_NONE;
 }
 
-static inline int64_t kernel_volume(const struct geometry *g) {
-    return g->axes[0].kernel * g->axes[1].kernel * g->axes[2].kernel;
+/* Whether sums may be gathered in y, and finished there. */
+static inline bool can_sum_in_y(const struct problem *p) {
+    const struct view *residual = &p->residual;
+    if (p->y.dtype != DTYPE_F32 || p->y.block > 1 || p->y.add_to || is_integer(p)) return false;
+    const int inner = p->y.stride[DIM_C] == 1 && p->y.shape[DIM_C] > 1 ? DIM_C : DIM_W;
+    return p->y.stride[inner] == 1 && (!residual->present || (residual->dtype == DTYPE_F32 && residual->block == 1 &&
+                                                              residual->stride[inner] == 1));
 }
 
-/* Cycles to read that many bytes of weights, when a call goes through `resident` bytes of them in all. */
-static inline double streaming_cycles(double bytes, double resident) {
-    if (resident < 600e3) return 0;
-    return bytes / (resident < 20e6 ? 20 : 10);
+/* One group's weights as (input channel, output channel, taps). */
+static inline struct view weight_of_group(const struct problem *p, int64_t group) {
+    const struct view *weight = &p->weight;
+    struct view part = *weight;
+    part.shape[DIM_N] /= p->g.groups;
+    if (part.data) part.data += group * part.shape[DIM_N] * part.stride[DIM_N] * part.item;
+    if (p->g.transposed) return part;
+    part.shape[DIM_C] = part.shape[DIM_N], part.stride[DIM_C] = weight->stride[DIM_N];
+    part.shape[DIM_N] = weight->shape[DIM_C], part.stride[DIM_N] = weight->stride[DIM_C];
+    return part;
 }
 
-/* Cycles of arithmetic that prefetching overlaps with cycles of memory traffic. */
-static inline double overlapped(double arithmetic, double memory) {
-    return arithmetic > memory ? arithmetic + memory / 5 : memory + arithmetic / 5;
+static inline struct view reversed_taps(struct view weight) {
+    for (int d = DIM_D; d < DIMS; d++) {
+        if (weight.data) weight.data += (weight.shape[d] - 1) * weight.stride[d] * weight.item;
+        if (weight.shape[d] > 1) weight.stride[d] = -weight.stride[d];
+    }
+    return weight;
 }
 
 /* Cycles to copy one vector between an image and a stage whose channels are innermost, or outermost. */
 static inline double copy_cycles(const struct view *image, bool by_pixel) {
-    return image->shape[DIM_C] == 1 || view_is_channels_last(image) == by_pixel ? 4 : 6;
+    const bool alike = image->shape[DIM_C] == 1 || view_is_channels_last(image) == by_pixel;
+    return alike ? machine.costs.copy : machine.costs.transpose;
 }
-
-/* A finished box of sums, bias included. `stage` lies within the `floats` at `values`; `spare` is as large. */
-struct sums {
-    struct box box;
-    struct stage stage;
-    float *values, *spare;
-    int64_t floats;
-};
-
-/* Whether the sums, with the bias, are all that y is to hold. */
-static inline bool sums_are_final(const struct problem *p) {
-    return !p->y.add_to && !p->residual.present && p->activation == ACTIVATION_NONE && !is_integer(p);
-}
-
-/* Whether sums with channels innermost may be written straight to y, with no call to finish_tile. */
-static inline bool sums_can_go_in_place(const struct problem *p) {
-    return is_f32_by_pixel(&p->y) && sums_are_final(p);
-}
-
-/* Writes or adds them to an image. */
-void store_sums(const struct view *image, const struct sums *sums);
-
-/* Adds the residual, activates, and writes or adds to y. */
-void finish_tile(const struct problem *p, const struct sums *sums);
 
 #endif

@@ -19,9 +19,9 @@ static float read_zero_point(struct call *call, int index, enum dtype dtype) {
     return attr_present(call, index) ? (float)attr_int(call, index, least, least + 255) : 0;
 }
 
-static bool expect_table(struct call *call, const struct view *table, unsigned dtypes, const struct geometry *g) {
+static bool expect_table(struct call *call, const struct view *table, unsigned dtypes, const int64_t *channels) {
     const bool single = table->ndim == 0 || (table->ndim == 1 && table->shape[0] == 1);
-    return expect_dtype(call, table, dtypes) && (single || expect_shape(call, table, 1, &g->y_shape[1]));
+    return expect_dtype(call, table, dtypes) && (single || expect_shape(call, table, 1, channels));
 }
 
 static bool refuse_attrs(struct call *call, int first, const char *tensor, enum dtype dtype) {
@@ -40,7 +40,7 @@ static bool sums_fit(struct call *call, const struct geometry *g) {
            UNSUPPORTED(call, "weight gives sums of %.0f terms; in i8 and u8 the limit is %d", terms, MAX_TERMS);
 }
 
-bool quantized_check(struct call *call, enum dtype y, struct problem *p) {
+bool quantized_check(struct call *call, enum dtype y, const int64_t *channels, struct problem *p) {
     const struct view *x = &call->in[IN_X], *scales = &call->in[IN_WEIGHT_SCALE],
                       *zero_points = &call->in[IN_WEIGHT_ZERO_POINT];
     const bool has_y = call->out[0].present; /* create is given none */
@@ -53,16 +53,18 @@ bool quantized_check(struct call *call, enum dtype y, struct problem *p) {
     }
     if (!(DTYPE_BIT(y) & FLOAT_DTYPES) && call->out[0].add_to)
         return UNSUPPORTED(call, "y is %s with the add-to flag; only floats take it", dtype_name(y));
+    if (p->input_activation.kind != ACTIVATION_NONE)
+        return UNSUPPORTED(call, "input_activation is given but x is %s; only floats take it", dtype_name(x->dtype));
     if (y == DTYPE_I32 && (call->in[IN_BIAS].present || call->in[IN_RESIDUAL].present || scales->present ||
-                           attr_present(call, ATTR_X_SCALE) || p->activation != ACTIVATION_NONE))
+                           attr_present(call, ATTR_X_SCALE) || p->activation.kind != ACTIVATION_NONE))
         return INVALID(call, "y is i32, the bare sums; it takes no scale, bias, residual or activation");
     p->integers = (struct integers){.x_scale = read_scale(call, ATTR_X_SCALE),
                                     .x_zero_point = read_zero_point(call, ATTR_X_ZERO_POINT, x->dtype),
                                     .y_scale = read_scale(call, ATTR_Y_SCALE),
                                     .y_zero_point = has_y ? read_zero_point(call, ATTR_Y_ZERO_POINT, y) : 0,
                                     .has_weight_zero_points = zero_points->present};
-    return expect_table(call, scales, DTYPE_BIT(DTYPE_F32), &p->g) &&
-           expect_table(call, zero_points, DTYPE_BIT(call->in[IN_WEIGHT].dtype), &p->g) && sums_fit(call, &p->g);
+    return expect_table(call, scales, DTYPE_BIT(DTYPE_F32), channels) &&
+           expect_table(call, zero_points, DTYPE_BIT(call->in[IN_WEIGHT].dtype), channels) && sums_fit(call, &p->g);
 }
 
 static void load_table(const struct view *table, float *to, int64_t channels) {
@@ -84,4 +86,7 @@ void quantized_load(const struct call *call, float *room, int64_t floats, struct
     p->integers.weight_zero_points = zero_points;
     p->integers.scales = scales;
     p->integers.ones = ones;
+    bool any = false;
+    for (int64_t c = 0; c < channels && p->integers.has_weight_zero_points; c++) any |= zero_points[c] != 0;
+    p->integers.has_weight_zero_points = any;
 }

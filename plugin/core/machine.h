@@ -1,0 +1,42 @@
+/* The CPU as estimates see it: cache sizes read at load, and what the usual steps cost on its instruction set. */
+#ifndef TENON_MACHINE_H
+#define TENON_MACHINE_H
+
+#include <stdbool.h>
+
+/* Costs are in cycles of one core, for one vector unless they say otherwise. They only rank algorithms and tiles. */
+struct costs {
+    const char *isa;
+    bool measured; /* on CPUs of this instruction set; otherwise they are a guess */
+    int lanes;     /* floats in a vector */
+    double fma;
+    double copy, transpose;                    /* between an image and a tile */
+    double store;                              /* to the second-level cache, and back */
+    double winograd, fft;                      /* for each point of a transform along one axis */
+    double product;                            /* to start a matrix product */
+    double tile;                               /* to set a tile up */
+    double wake;                               /* of work that repays waking a thread */
+    double l3_bytes, memory_bytes, hash_bytes; /* that one core reads in a cycle */
+};
+
+struct machine {
+    struct costs costs;
+    double l2_bytes; /* of one core */
+    double l3_bytes; /* that a call can count on, since the cache is shared */
+};
+
+extern struct machine machine;
+
+/* Cycles to read that many bytes, in a call that goes round `resident` bytes in all. */
+static inline double streaming_cycles(double bytes, double resident) {
+    if (resident < machine.l2_bytes / 2) return 0;
+    return bytes / (resident < machine.l3_bytes ? machine.costs.l3_bytes : machine.costs.memory_bytes);
+}
+
+/* Of arithmetic and memory traffic together. Prefetching hides most of the shorter one. */
+static inline double overlapped(double arithmetic, double memory) {
+    const double exposed = 0.3;
+    return arithmetic > memory ? arithmetic + exposed * memory : memory + exposed * arithmetic;
+}
+
+#endif

@@ -1,0 +1,32 @@
+/* The table of algorithms, and the choice among them. */
+#ifndef TENON_CONV_CHOOSE_H
+#define TENON_CONV_CHOOSE_H
+
+#include "plugin/ops/conv/col2im/col2im.h"
+#include "plugin/ops/conv/depthwise.h"
+#include "plugin/ops/conv/doubling.h"
+#include "plugin/ops/conv/planar.h"
+#include "plugin/ops/conv/transform/transform.h"
+
+struct choice {
+    const struct algorithm *algorithm;
+    union {
+        struct outline outline;
+        struct transform_plan transform;
+        struct depthwise_plan depthwise;
+        struct doubling_plan doubling;
+        struct planar_plan planar;
+        struct col2im_plan col2im;
+    } plan;
+};
+
+/* The algorithm with the least estimate, or the one that TENON_ALGORITHM names if that applies. */
+void choose_algorithm(const struct problem *p, struct choice *choice);
+
+/* One that takes any weights. */
+void choose_exact_algorithm(const struct problem *p, struct choice *choice);
+
+/* Whether TENON_ALGORITHM names that one. */
+bool is_forced(const struct algorithm *algorithm);
+
+#endif
