@@ -60,6 +60,11 @@ static void empty_tensors(void) {
     call.inputs[1] = tensor_new(F32, SHAPE(0, 2, 1), ROW_MAJOR);
     call.outputs[0] = tensor_new(F32, SHAPE(1, 2, 2), ROW_MAJOR);
     CU_ASSERT(call_succeeds(&call) && tensor_matches(call.outputs[0], VALUES(7, 7, 8, 8), 0));
+    call.inputs[0] = tensor_new(F32, SHAPE(1, 2, 0), ROW_MAJOR);
+    call.inputs[1] = tensor_random(F32, SHAPE(2, 2, 3), ROW_MAJOR);
+    CU_ASSERT(call_succeeds(&call) && tensor_matches(call.outputs[0], VALUES(7, 7, 8, 8), 0));
+    call.op = "conv", call.attrs[0] = INTS("padding", 2);
+    CU_ASSERT(call_succeeds(&call) && tensor_matches(call.outputs[0], VALUES(7, 7, 8, 8), 0));
 }
 
 /* Runs `d` on the plan's constant weights, checks the result, and returns what the plan then holds. */

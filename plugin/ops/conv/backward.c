@@ -93,10 +93,14 @@ static size_t padded_bytes(const struct geometry *g, const struct problem *data)
 
 /* A transposed convolution's weight has the gradient of the convolution that takes dy to dx. */
 static struct problem weight_problem(const struct call *call, const struct geometry *g) {
-    return (struct problem){.g = g->transposed ? adjoint(*g) : *g,
-                            .x = view_as_5d(&call->in[g->transposed ? GIVEN_DY : GIVEN_X]),
-                            .y = view_as_5d(&call->in[g->transposed ? GIVEN_X : GIVEN_DY]),
-                            .weight = view_as_5d(&call->out[OUT_DWEIGHT])};
+    struct problem p = {.g = g->transposed ? adjoint(*g) : *g,
+                        .x = view_as_5d(&call->in[g->transposed ? GIVEN_DY : GIVEN_X]),
+                        .y = view_as_5d(&call->in[g->transposed ? GIVEN_X : GIVEN_DY]),
+                        .weight = view_as_5d(&call->out[OUT_DWEIGHT])};
+    /* Without pixels, as without images, it is zero. */
+    for (struct axis *axis = p.g.axes; axis < p.g.axes + 3; axis++)
+        if (axis->in == 0 || axis->out == 0) p.g.batch = 0, axis->in = axis->out = 1;
+    return p;
 }
 
 static void add_needs(struct call *call, size_t shared_bytes, size_t worker_bytes, int64_t workers) {

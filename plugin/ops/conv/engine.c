@@ -29,10 +29,16 @@ static bool merge_views(struct view *const views[3], int d) {
 /* As far as memory allows, the pixels of a pointwise layer become one row. So does the small image that a generator's
  * first layer makes of one pixel: its kernel is then its stride, and nothing overlaps. That weight is no longer of the
  * shape for which the plan keeps packs. */
-static struct problem with_long_rows(const struct problem *given) {
+static struct problem simplified(const struct problem *given) {
     struct problem p = *given;
     struct axis *w = &p.g.axes[2];
     p.x.present = p.y.present = p.weight.present = true;
+    /* Without pixels, as without channels, y is its bias. */
+    if (p.g.axes[0].in == 0 || p.g.axes[1].in == 0 || w->in == 0) {
+        p.g.in_channels = 0;
+        for (int a = 0; a < 3; a++) p.g.axes[a].in = max64(p.g.axes[a].in, 1);
+        return p;
+    }
     for (int d = DIM_H; d >= DIM_D && !p.load.call && !p.finish.call; d--) {
         struct axis *axis = &p.g.axes[d - DIM_D];
         if (axis->out == 1) break;
@@ -68,7 +74,7 @@ static bool needs_finite_weights(const struct problem *p, const struct outline *
 }
 
 void conv_schedule(const struct problem *given, int64_t workers, struct conv_plan *plan) {
-    const struct problem p = with_long_rows(given);
+    const struct problem p = simplified(given);
     const struct outline *outline = &plan->usual.plan.outline;
     plan->tiles = 0, plan->shared_bytes = plan->worker_bytes = 0, plan->reserve.algorithm = NULL;
     choose_algorithm(&p, &plan->usual);
@@ -86,7 +92,7 @@ bool conv_repays_hash(const struct problem *given, const struct conv_plan *plan)
     if (given->constant || plan->cycles < 2 * machine.costs.wake) return false;
     struct problem p = *given;
     p.constant = true;
-    p = with_long_rows(&p);
+    p = simplified(&p);
     struct choice kept;
     choose_algorithm(&p, &kept);
     const double hash = (double)view_elements(&p.weight) * p.weight.item / machine.costs.hash_bytes;
@@ -132,7 +138,7 @@ static bool takes_weights(struct call *call, struct problem *p, const struct out
 }
 
 bool conv_run(struct call *call, const struct problem *given, const struct conv_plan *plan, char *shared) {
-    struct problem p = with_long_rows(given);
+    struct problem p = simplified(given);
     const struct view biases = view_dense(shared, DTYPE_F32, 1, &p.y.shape[DIM_C]);
     if (p.bias.present) copy_view(&biases, &p.bias);
     else memset(shared, 0, bias_bytes(&p));

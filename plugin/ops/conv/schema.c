@@ -32,9 +32,7 @@ static bool read_channels(struct call *call, const struct view *x, const struct 
 }
 
 static bool check_taps(struct call *call, const struct axis *axis, int number) {
-    if (axis->kernel == 0 || axis->in == 0)
-        return INVALID(call, "%s has size 0 on spatial axis %d; it must be at least 1", axis->in ? "weight" : "x",
-                       number);
+    if (axis->kernel == 0) return INVALID(call, "weight has size 0 on spatial axis %d; it must be at least 1", number);
     int64_t reach;
     if (__builtin_mul_overflow(max64(axis->kernel - 1, 0), axis->dilation, &reach) || reach > MAX_EXTENT)
         return INVALID(call, "dilation is %" PRId64 " with %" PRId64 " taps; they must span at most 2^48 cells",
@@ -45,11 +43,14 @@ static bool check_taps(struct call *call, const struct axis *axis, int number) {
 /* `crop` is the cells taken from both ends, less the output padding. */
 static bool size_transposed(struct call *call, struct axis *axis, int number, int64_t crop) {
     int64_t spread;
-    if (__builtin_mul_overflow(max64(axis->in - 1, 0), axis->stride, &spread) || spread > MAX_EXTENT)
+    if (__builtin_mul_overflow(axis->in == TENON_UNKNOWN ? 0 : axis->in - 1, axis->stride, &spread) ||
+        spread > MAX_EXTENT)
         return INVALID(call, "stride is %" PRId64 " with %" PRId64 " inputs; they must span at most 2^48 cells",
                        axis->stride, axis->in);
     if (axis->in == TENON_UNKNOWN || axis->kernel == TENON_UNKNOWN) return true;
     axis->out = spread + kernel_reach(axis) + 1 - crop;
+    if (axis->out < 1 && axis->in == 0)
+        return INVALID(call, "x has size 0 on spatial axis %d, which leaves no output; it must be at least 1", number);
     if (axis->out < 1)
         return INVALID(
             call, "padding crops %" PRId64 " of the %" PRId64 " cells on spatial axis %d; at least one must remain",
@@ -62,6 +63,9 @@ static bool check_padding(struct call *call, enum padding_mode mode, int64_t in,
     if (pad > MAX_EXTENT) return INVALID(call, "%s is %" PRId64 "; it must be at most 2^48", name, pad);
     if (mode != PAD_ZEROS && pad < 0)
         return INVALID(call, "%s is %" PRId64 "; in %s mode it must not be negative", name, pad, mode_names[mode]);
+    if (mode != PAD_ZEROS && in == 0)
+        return INVALID(call, "x has size 0 on spatial axis %d; in %s mode it must be at least 1", number,
+                       mode_names[mode]);
     const int64_t most = mode == PAD_REFLECT ? in - 1 : in;
     if ((mode == PAD_REFLECT || mode == PAD_CIRCULAR) && in != TENON_UNKNOWN && pad > most)
         return INVALID(call,
