@@ -12,7 +12,7 @@
 
 /* For i8 and u8: y = (sum of (x - x_zero_point) * (weight - its zero point)) * scale + bias. Tables have a value for
  * each output channel. */
-struct integers {
+struct integer_scales {
     float x_scale, x_zero_point, y_scale, y_zero_point;
     bool has_weight_zero_points;
     const float *scales, *weight_zero_points, *ones;
@@ -32,7 +32,7 @@ struct problem {
     struct view weight; /* (out, in / groups, taps), or transposed (in, out / groups, taps) */
     struct view bias;
     struct activation input_activation, activation;
-    struct integers integers;
+    struct integer_scales integers;
 
     /* If set, fills a stage with a box of the input, in place of x. Boxes overlap, and `tile` is 0. x still gives the
      * shape and the layout, and its data, if any, is prefetched. */

@@ -58,11 +58,11 @@ bool quantized_check(struct call *call, enum dtype y, const int64_t *channels, s
     if (y == DTYPE_I32 && (call->in[IN_BIAS].present || call->in[IN_RESIDUAL].present || scales->present ||
                            attr_present(call, ATTR_X_SCALE) || p->activation.kind != ACTIVATION_NONE))
         return INVALID(call, "y is i32, the bare sums; it takes no scale, bias, residual or activation");
-    p->integers = (struct integers){.x_scale = read_scale(call, ATTR_X_SCALE),
-                                    .x_zero_point = read_zero_point(call, ATTR_X_ZERO_POINT, x->dtype),
-                                    .y_scale = read_scale(call, ATTR_Y_SCALE),
-                                    .y_zero_point = has_y ? read_zero_point(call, ATTR_Y_ZERO_POINT, y) : 0,
-                                    .has_weight_zero_points = zero_points->present};
+    p->integers = (struct integer_scales){.x_scale = read_scale(call, ATTR_X_SCALE),
+                                          .x_zero_point = read_zero_point(call, ATTR_X_ZERO_POINT, x->dtype),
+                                          .y_scale = read_scale(call, ATTR_Y_SCALE),
+                                          .y_zero_point = has_y ? read_zero_point(call, ATTR_Y_ZERO_POINT, y) : 0,
+                                          .has_weight_zero_points = zero_points->present};
     return expect_table(call, scales, DTYPE_BIT(DTYPE_F32), channels) &&
            expect_table(call, zero_points, DTYPE_BIT(call->in[IN_WEIGHT].dtype), channels) && sums_fit(call, &p->g);
 }

@@ -68,7 +68,7 @@ static void fetch_weights(struct tile *t) {
         held->start[d] = t->taps.start[d];
     }
     if (same) return;
-    const struct integers *integers = &t->p->integers;
+    const struct integer_scales *integers = &t->p->integers;
     if (integers->has_weight_zero_points)
         stage_dequantize(
             &t->weights, &t->p->weight, &t->taps,
