@@ -72,7 +72,7 @@ static void load_tile(void *layer, const struct box *box, const struct stage *st
     if (box_pixels(box) > 0) load_phases(layer, box, stage, DIM_D);
 }
 
-static void finish_tile(void *closure, const struct box *box, const struct stage *stage, int64_t tile) {
+static void finish_box(void *closure, const struct box *box, const struct stage *stage, int64_t tile) {
     const struct layer *layer = closure;
     if (box_pixels(box) == 0) return;
     if (layer->epilogue) {
@@ -184,7 +184,7 @@ void schedule_conv(struct schedule *s, struct node *node) {
 
     struct node *done = take_residual_and_activation(s, layer, conv);
     p->fixed_tiles = node->summed;
-    if (done != node || node->summed) p->finish = (struct tile_hook){finish_tile, layer};
+    if (done != node || node->summed) p->finish = (struct tile_hook){finish_box, layer};
     step_writes(s, node, p->finish.call ? STORE_BY_PIXEL : STORE_ANYHOW, NULL);
     if (done != node) layer->epilogue = chain_compile(s, node, done);
     if (!graph_ok(s->g)) return;
