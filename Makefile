@@ -10,7 +10,7 @@ PYTHON = $(VENV)/bin/python
 export PYTHONPATH = $(abspath $(BUILD))/python
 export ORT_DISABLE_TELEMETRY = 1
 
-.PHONY: all venv python lint test test-c test-python bench demo wheel clean
+.PHONY: all venv python lint test test-c test-python test-avx2 bench demo wheel clean
 
 all:
 	@cmake -S . -B $(BUILD) $(CMAKE_FLAGS)
@@ -45,6 +45,12 @@ test: test-c test-python
 
 test-python: python
 	$(PYTHON) -m pytest --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder $(PYTEST_FLAGS)
+
+# What a host accepts, and how it rounds, depends on the CPU. These tests compare with the hosts' own kernels.
+AVX2_TESTS = arrays jax_conv onnx_operators torch_hooks torch_ops
+test-avx2: python
+	ATEN_CPU_CAPABILITY=avx2 ONEDNN_MAX_CPU_ISA=AVX2 MKL_ENABLE_INSTRUCTIONS=AVX2 XLA_FLAGS=--xla_cpu_max_isa=AVX2 \
+	TENON_MAX_ISA=avx2 $(PYTHON) -m pytest --numprocesses $(JOBS) --dist loadfile $(AVX2_TESTS:%=tests/hosts/test_%.py)
 
 test-c: all
 	ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure

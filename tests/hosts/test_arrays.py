@@ -107,6 +107,29 @@ def test_conv_transpose_options():
     assert_close(out, 2 * Y)
 
 
+@pytest.mark.parametrize("mode", ["zeros", "reflect", "replicate", "circular"])
+def test_conv(mode):
+    weight = rand(10, 3, 3, 2)
+    geometry = {"stride": (2, 1), "dilation": (1, 2), "groups": 2}
+    padded = F.pad(tensor(X), (1, 0, 2, 1), "constant" if mode == "zeros" else mode)
+    y = F.conv2d(padded, tensor(weight), tensor(B), **geometry)
+    geometry |= {"padding": (2, 1), "padding_end": (1, 0), "padding_mode": mode}
+    assert_close(tenon.conv(X, weight, B, **geometry), y)
+    assert_close(tenon.conv(X[1], weight, B, **geometry), y[1])
+    out = channels_last(y.numpy())
+    assert tenon.conv(X, weight, B, **geometry, out=out, accumulate=True) is out
+    assert_close(out, 2 * y)
+
+
+@pytest.mark.parametrize(("ours", "stock"), [(tenon.conv, F.conv2d), (tenon.conv_transpose, F.conv_transpose2d)])
+def test_fused_steps(ours, stock):
+    weight, residual = rand(6, 6, 3, 3), rand(*X.shape)
+    z = stock(F.leaky_relu(tensor(X), 0.1), tensor(weight), padding=1) + tensor(residual)
+    options = {"padding": 1, "residual": residual, "input_activation": "leaky_relu", "input_alpha": 0.1}
+    assert_close(ours(X, weight, **options, activation="elu"), F.elu(z))
+    assert_close(ours(X, weight, **options, activation="silu"), F.silu(z))
+
+
 def test_quantized_conv_transpose():
     x, weight, scales = (X * 30 + 128).astype(np.uint8), (W * 30).astype(np.int8), [0.1, 0.2, 0.3, 0.4, 0.5]
     sums = F.conv_transpose2d(tensor(x).double() - 128, tensor(weight).double() - 3, stride=2).numpy()
@@ -202,6 +225,8 @@ def fake_slice():
     ("call", "message"),
     [
         (lambda: tenon.conv_transpose(X, W[:4]), "weight has 4 input channels but x has 6"),
+        (lambda: tenon.conv(X, W), "weight has 5 input channels"),
+        (lambda: tenon.conv(X, rand(2, 6, 3, 3), padding=1, padding_mode="mirror"), "mirror"),
         (lambda: tenon.conv_transpose(X, W.tolist()), "weight must be an array"),
         (lambda: tenon.conv_transpose(None, W), "x"),
         (lambda: tenon.conv_transpose(X.astype(">f4"), W), "x must be an array.*byte order"),

@@ -1,6 +1,8 @@
 """One wheel, built from a checkout that is then deleted, in a plain virtual environment and in a conda one."""
 
 import os
+import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -51,9 +53,26 @@ assert tenon.stats()["conv_transpose"] == 1
 }
 
 
+OLD_NUMPY = """
+import numpy as np, tenon
+x, w = np.arange(6, dtype="f").reshape(1, 2, 3)[..., ::-1], np.broadcast_to(np.float32(1), (2, 1, 2))
+y = tenon.conv_transpose(x, w, stride=2)
+pooled, indices = tenon.max_pool(y, 2)
+assert y.flags.writeable and (pooled.tolist(), indices.tolist()) == ([[[7, 5, 3]]], [[[0, 2, 4]]])
+assert tenon.max_unpool(pooled, indices, 6, out=y) is y and y.tolist() == [[[7, 0, 5, 0, 3, 0]]]
+y.flags.writeable = False
+try:
+    tenon.max_unpool(pooled, indices, 6, out=y)
+except ValueError as error:
+    assert "read-only" in str(error)
+else:
+    raise AssertionError("it wrote to a read-only array")
+"""
+
+
 def run(*command, cwd="/"):
     """Runs with nothing in the environment that could find the package or its libraries."""
-    unset = ("PYTHONPATH", "LD_LIBRARY_PATH", "CONDA_PREFIX")
+    unset = ("PYTHONPATH", "LD_LIBRARY_PATH", "CONDA_PREFIX", "MAKEFLAGS")
     environment = {name: value for name, value in os.environ.items() if name not in unset}
     done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
@@ -88,9 +107,9 @@ def wheel(tmp_path_factory):
             shutil.copy(ROOT / name, checkout / name)
     for command in (["init"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=", "commit", "-m", "Copy"]):
         run("git", *command, cwd=checkout)
-    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", folder, f"git+{checkout.as_uri()}")
+    run("make", "wheel", f"SOURCE=git+{checkout.as_uri()}", f"DIST={folder}", cwd=checkout)
     shutil.rmtree(checkout)
-    (built,) = folder.glob("tenon-*.whl")
+    (built,) = folder.glob("tenon_backend-*.whl")
     return built
 
 
@@ -105,12 +124,12 @@ def plain(wheel, tmp_path_factory):
 
 
 def test_contents(wheel):
-    assert "-cp311-abi3-" in wheel.name
+    assert "-cp311-abi3-manylinux_" in wheel.name
     with zipfile.ZipFile(wheel) as archive:
         names = archive.namelist()
         notices = {name.split("/licenses/")[1]: archive.read(name) for name in names if "/licenses/" in name}
     assert {"tenon/py.typed", "tenon/_core.pyi"} <= set(names)
-    assert all(name.startswith(("tenon/", "tenon-")) and not name.endswith((".h", ".cmake", ".pc")) for name in names)
+    assert all(name.startswith(("tenon/", "tenon_backend-")) for name in names)
     assert b"Apache License" in notices["oneDNN/LICENSE"]
     assert b"XByak" in notices["oneDNN/THIRD-PARTY-PROGRAMS"]
     assert b"SUCH DAMAGE" in notices["xxHash/LICENSE"]
@@ -120,8 +139,37 @@ def test_the_command(plain):
     assert "conv_transpose" in run(plain / "bin/tenon", "list")
 
 
-def test_importing_loads_no_host(plain):
-    run(plain / "bin/python", "-c", "import sys, tenon; assert not {'torch', 'jax', 'onnxruntime'} & set(sys.modules)")
+def test_run_reaches_an_environment_without_tenon(plain):
+    code = "import onnxruntime, tenon; print(tenon.__file__, tenon.onnxruntime.is_enabled())"
+    path, enabled = run(plain / "bin/tenon", "run", sys.executable, "-c", code).split()
+    assert (Path(path).is_relative_to(plain), enabled) == (True, "True")
+
+
+def test_importing_loads_no_host_and_no_openmp(plain):
+    code = "import sys, tenon; print(*sys.modules, open('/proc/self/maps').read())"
+    words = run(plain / "bin/python", "-c", code).split()
+    assert not {"torch", "jax", "onnxruntime"} & set(words)
+    assert not [word for word in words if re.search(r"/lib[gi]?omp", word)]
+
+
+def test_a_cpp_host_builds_against_the_wheel(plain, tmp_path):
+    (package,) = plain.glob("lib/*/site-packages/tenon")
+    flags = shlex.split(run("pkg-config", "--cflags", "--libs", package / "pkgconfig/tenon.pc"))
+    run("c++", "-x", "c++", ROOT / "docs/examples/host.c", "-o", tmp_path / "host", *flags, f"-Wl,-rpath,{package}")
+    assert run(tmp_path / "host") == "3.5 0.5 0.5 6.5\n"
+
+
+def test_numpy_without_versioned_dlpack(wheel, tmp_path):
+    run(sys.executable, "-m", "venv", "--without-pip", tmp_path)
+    install(tmp_path, wheel, "numpy==1.26.*")
+    run(tmp_path / "bin/python", "-c", OLD_NUMPY)
+
+
+def test_what_is_missing_is_named(tmp_path):
+    off = ["-DCMAKE_DISABLE_FIND_PACKAGE_Python=ON", "-DCMAKE_FIND_ROOT_PATH_MODE_INCLUDE=ONLY"]
+    command = ["cmake", "-S", ROOT, "-B", tmp_path, f"-DCMAKE_FIND_ROOT_PATH={tmp_path}", *off]
+    error = subprocess.run(command, capture_output=True, text=True).stderr
+    assert all(words in error for words in ("oneDNN 3", "DLPack 1", "Python 3.10"))
 
 
 @pytest.mark.parametrize("order", ["tenon jax onnxruntime torch", "torch onnxruntime jax tenon"])

@@ -264,7 +264,7 @@ def test_debugging_modes(mode):
 def test_debug_nans_names_the_call(layer):
     x, weight = noise((2, 6, 5), (6, 4, 4))
     x = x.at[0, 0, 0].set(jnp.nan)
-    with jax.debug_nans(True), pytest.raises(FloatingPointError, match="nan.*tenon"):
+    with jax.debug_nans(True), pytest.raises(FloatingPointError, match=r"nan.*tenon"):
         layer(x, weight)
 
 

@@ -66,7 +66,8 @@ def test_a_plugin(run):
 
 def test_a_host_on_onnx_runtime(run, tmp_path):
     text = """<ir_version: 10, opset_import: ["": 22]>
-    g (float[1,1,n] x) => (y) <float[1,1,1] w = {3}, float[1] b = {0.5}> { y = ConvTranspose<strides = [3]>(x, w, b) }"""
+    g (float[1,1,n] x) => (y) <float[1,1,1] w = {3}, float[1] b = {0.5}>
+    { y = ConvTranspose<strides = [3]>(x, w, b) }"""
     onnx.save(onnx.parser.parse_model(text), tmp_path / "model.onnx")
     host = build(run, "onnxruntime_host", *link(cached("ONNXRUNTIME_LIBRARY")))
     assert run(host, BUILD / "lib/libtenon_onnxruntime.so", tmp_path / "model.onnx").split() == RESULT.split()

@@ -158,6 +158,7 @@ def _layers(model: Path, feeds: Feeds, threads: int | None) -> list[Layer]:
 def compare_model(
     model: Path, shapes: Sequence[str], file: Path | None, threads: int | None, seconds: float
 ) -> Comparison:
+    tenon.onnxruntime.disable()  # Under `tenon run` the stock session would otherwise get Tenon too.
     feeds, sessions = _checked_feeds(model, shapes, file, threads), {}
 
     def side(name: str, providers: Sequence[str]) -> Side:

@@ -29,7 +29,11 @@ def _conv(attrs: dict[str, Any], x: Shape, weight: Shape) -> Shape:
 def _conv_transpose(attrs: dict[str, Any], x: Shape, weight: Shape) -> Shape:
     extra = attrs.get("output_padding", (0,))
     sizes = [(size - 1) * step + window - padding for size, window, step, _, padding in _axes(attrs, x[2:], weight[2:])]
-    return x[0], weight[1] * attrs.get("groups", (1,))[0], *(size + extra[i % len(extra)] for i, size in enumerate(sizes))
+    return (
+        x[0],
+        weight[1] * attrs.get("groups", (1,))[0],
+        *(size + extra[i % len(extra)] for i, size in enumerate(sizes)),
+    )
 
 
 def _max_pool(attrs: dict[str, Any], x: Shape) -> Shape:
