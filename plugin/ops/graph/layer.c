@@ -67,12 +67,12 @@ static void load_phases(const struct layer *layer, const struct box *box, const 
     }
 }
 
-static void load_tile(void *layer, const struct box *box, const struct stage *stage, int64_t tile) {
+static void run_prologue(void *layer, const struct box *box, const struct stage *stage, int64_t tile) {
     (void)tile;
     if (box_pixels(box) > 0) load_phases(layer, box, stage, DIM_D);
 }
 
-static void finish_box(void *closure, const struct box *box, const struct stage *stage, int64_t tile) {
+static void run_epilogue(void *closure, const struct box *box, const struct stage *stage, int64_t tile) {
     const struct layer *layer = closure;
     if (box_pixels(box) == 0) return;
     if (layer->epilogue) {
@@ -134,7 +134,7 @@ static void schedule_prologue(struct schedule *s, struct layer *layer) {
     layer->prologue = source_compile(s, x);
     if (!graph_ok(s->g)) return;
     const struct axis *axes = p->g.axes;
-    p->load = (struct tile_hook){load_tile, layer};
+    p->load = (struct tile_hook){run_prologue, layer};
     p->x = view_dense(NULL, DTYPE_F32, DIMS,
                       (int64_t[]){x->shape[DIM_N], x->shape[DIM_C], axes[0].in, axes[1].in, axes[2].in});
     view_set_dense(&p->x, true);
@@ -184,7 +184,7 @@ void schedule_conv(struct schedule *s, struct node *node) {
 
     struct node *done = take_residual_and_activation(s, layer, conv);
     p->fixed_tiles = node->summed;
-    if (done != node || node->summed) p->finish = (struct tile_hook){finish_box, layer};
+    if (done != node || node->summed) p->finish = (struct tile_hook){run_epilogue, layer};
     step_writes(s, node, p->finish.call ? STORE_BY_PIXEL : STORE_ANYHOW, NULL);
     if (done != node) layer->epilogue = chain_compile(s, node, done);
     if (!graph_ok(s->g)) return;

@@ -93,7 +93,7 @@ static bool within_rank(struct graph *g, int ndim) {
 struct node *lower_reshape(struct statement *s) {
     struct graph *g = s->g;
     struct node *x = operand(s, 0);
-    const struct integers wanted = required_integers(s, "shape");
+    const struct integer_list wanted = required_integers(s, "shape");
     const bool copy_zeros = integer(s, "copy_zeros", 0, 0, 1);
     if (!within_rank(g, wanted.count)) return NULL;
     int64_t shape[TENON_MAX_RANK];
@@ -116,7 +116,7 @@ struct node *lower_reshape(struct statement *s) {
     return unknown ? node_opaque(g, x, wanted.count, shape) : node_reshape(g, x, wanted.count, shape);
 }
 
-static bool is_listed(struct integers list, int64_t value) {
+static bool is_listed(struct integer_list list, int64_t value) {
     for (int i = 0; i < list.count; i++)
         if (list.at[i] == value) return true;
     return false;
@@ -126,7 +126,7 @@ struct node *lower_squeeze(struct statement *s) {
     struct node *x = operand(s, 0);
     required_integers(s, "axes");
     if (!graph_ok(s->g)) return NULL;
-    const struct integers axes = axes_attribute(s, "axes", 0, x->ndim);
+    const struct integer_list axes = axes_attribute(s, "axes", 0, x->ndim);
     int64_t shape[TENON_MAX_RANK];
     int ndim = 0;
     for (int d = 0; d < x->ndim; d++) {
@@ -141,7 +141,7 @@ struct node *lower_unsqueeze(struct statement *s) {
     struct node *x = operand(s, 0);
     const int added = required_integers(s, "axes").count;
     if (!x || !within_rank(s->g, x->ndim + added)) return NULL;
-    const struct integers axes = axes_attribute(s, "axes", 0, x->ndim + added);
+    const struct integer_list axes = axes_attribute(s, "axes", 0, x->ndim + added);
     int64_t shape[TENON_MAX_RANK];
     for (int d = 0, own = 0; d < x->ndim + added; d++) shape[d] = is_listed(axes, d) ? 1 : x->shape[own++];
     return node_reshape(s->g, x, x->ndim + added, shape);
@@ -150,7 +150,7 @@ struct node *lower_unsqueeze(struct statement *s) {
 struct node *lower_transpose(struct statement *s) {
     struct node *x = operand(s, 0);
     if (!x) return NULL;
-    const struct integers order = axes_attribute(s, "perm", x->ndim, x->ndim);
+    const struct integer_list order = axes_attribute(s, "perm", x->ndim, x->ndim);
     if (order.count != x->ndim) return REFUSE(s->g, "perm has %d axes; it must have all %d", order.count, x->ndim);
     for (int d = 0; !find_attribute(s, "perm") && d < x->ndim; d++) order.at[d] = x->ndim - 1 - d;
     return transpose(s->g, x, order.at);
@@ -158,7 +158,7 @@ struct node *lower_transpose(struct statement *s) {
 
 struct node *lower_expand(struct statement *s) {
     struct node *x = operand(s, 0);
-    const struct integers wanted = required_integers(s, "shape");
+    const struct integer_list wanted = required_integers(s, "shape");
     if (!within_rank(s->g, wanted.count)) return NULL;
     const int ndim = (int)max64(x->ndim, wanted.count);
     int64_t shape[TENON_MAX_RANK];
@@ -214,10 +214,10 @@ static struct node *slice_bounds(struct graph *g, struct node *x, int axis, int6
 
 struct node *lower_slice(struct statement *s) {
     struct node *x = operand(s, 0);
-    const struct integers starts = required_integers(s, "starts"), ends = required_integers(s, "ends"),
-                          steps = integers(s, "steps");
+    const struct integer_list starts = required_integers(s, "starts"), ends = required_integers(s, "ends"),
+                              steps = integers(s, "steps");
     if (!graph_ok(s->g)) return NULL;
-    const struct integers axes = axes_attribute(s, "axes", starts.count, x->ndim);
+    const struct integer_list axes = axes_attribute(s, "axes", starts.count, x->ndim);
     if (axes.count != starts.count || ends.count != starts.count || (steps.count >= 0 && steps.count != starts.count))
         return REFUSE(s->g, "starts has %d values; ends, axes and steps must have as many", starts.count);
     for (int i = 0; x && i < starts.count; i++)
@@ -254,7 +254,7 @@ struct node *lower_split(struct statement *s) {
     struct node *x = operand(s, 0);
     if (!x) return NULL;
     const int axis = axis_attribute(s, 0, x->ndim);
-    const struct integers sizes = integers(s, "sizes");
+    const struct integer_list sizes = integers(s, "sizes");
     const int64_t total = x->shape[axis];
     if (sizes.count >= 0 && sizes.count < s->result_count)
         return REFUSE(s->g, "sizes has %d values; it must have one for each of the %d results", sizes.count,
@@ -312,11 +312,11 @@ static struct node *border(struct graph *g, struct node *x, int axis, int64_t co
 struct node *lower_pad(struct statement *s) {
     struct graph *g = s->g;
     struct node *x = operand(s, 0);
-    const struct integers pads = required_integers(s, "pads");
+    const struct integer_list pads = required_integers(s, "pads");
     struct origin origin = {ORIGIN_PAD, .mode = choice(s, "mode", "constant, reflect, replicate, circular")};
     const double value = real(s, "value", 0);
     if (!graph_ok(g)) return NULL;
-    const struct integers axes = axes_attribute(s, "axes", x->ndim, x->ndim);
+    const struct integer_list axes = axes_attribute(s, "axes", x->ndim, x->ndim);
     if (pads.count != 2 * axes.count)
         return REFUSE(g, "pads has %d values; it must have two for each of the %d axes", pads.count, axes.count);
     int64_t *before = pads.at, *after = pads.at + axes.count;

@@ -52,12 +52,12 @@ static bool pass_attribute(struct statement *s, struct nested *nested, const Ten
     TenonAttr *attr = &nested->attrs[nested->attr_count++];
     *attr = (TenonAttr){spec->name, spec->type, attribute->value.length, attribute->value.text};
     if (spec->type == TENON_ATTR_FLOATS) {
-        const struct reals list = reals(s, spec->name);
+        const struct real_list list = reals(s, spec->name);
         attr->count = max64(list.count, 0);
         attr->values = list.at;
     }
     if (spec->type != TENON_ATTR_INTS) return false;
-    const struct integers list = integers(s, spec->name);
+    const struct integer_list list = integers(s, spec->name);
     bool unknown = false;
     for (int i = 0; i < list.count; i++) {
         const bool of_shape = list.count == s->operands[0]->ndim && i < DIM_D;

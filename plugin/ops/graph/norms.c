@@ -31,7 +31,7 @@ static unsigned axes_from(int first, int ndim) {
 }
 
 static unsigned read_axes(struct statement *s, const struct node *x) {
-    const struct integers list = axes_attribute(s, "axes", x->ndim, x->ndim);
+    const struct integer_list list = axes_attribute(s, "axes", x->ndim, x->ndim);
     unsigned axes = 0;
     for (int i = 0; i < list.count; i++) axes |= 1U << list.at[i];
     return axes;

@@ -78,7 +78,7 @@ static int64_t repeats(const struct resample *r, int64_t in, int64_t out) {
 }
 
 /* A list's value for an axis, if it has one. */
-static bool value_on_axis(struct reals list, int axis, int ndim, double *value) {
+static bool value_on_axis(struct real_list list, int axis, int ndim, double *value) {
     const int at = axis - (ndim - list.count);
     if (list.count > 0 && at >= 0) *value = list.at[at];
     return list.count > 0 && at >= 0;
@@ -87,7 +87,7 @@ static bool value_on_axis(struct reals list, int axis, int ndim, double *value) 
 struct node *lower_resize(struct statement *s) {
     struct graph *g = s->g;
     struct node *x = operand(s, 0);
-    const struct reals sizes = reals(s, "sizes"), scales = reals(s, "scales");
+    const struct real_list sizes = reals(s, "sizes"), scales = reals(s, "scales");
     struct resample how = {.coordinates =
                                choice(s, "coordinates", "asymmetric, half_pixel, pytorch_half_pixel, align_corners"),
                            .method = choice(s, "rounding", "floor, ceil, round_prefer_floor, round_prefer_ceil"),

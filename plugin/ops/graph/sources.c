@@ -34,7 +34,7 @@ struct node *lower_argument(struct statement *s) {
 }
 
 /* The elements of a known value of that shape, or -1 if there can be none. */
-static int64_t known_elements(struct graph *g, struct integers shape) {
+static int64_t known_elements(struct graph *g, struct integer_list shape) {
     for (int d = 0; d < shape.count; d++)
         if (shape.at[d] < 0) graph_fail(g, TENON_INVALID, "shape must hold known sizes from 0");
     if (shape.count > TENON_MAX_RANK || (graph_ok(g) && shape_elements(shape.count, shape.at) > MAX_KNOWN))
@@ -44,11 +44,11 @@ static int64_t known_elements(struct graph *g, struct integers shape) {
 }
 
 struct node *lower_constant(struct statement *s) {
-    const struct reals values = reals(s, "values");
-    struct integers shape = integers(s, "shape");
+    const struct real_list values = reals(s, "values");
+    struct integer_list shape = integers(s, "shape");
     int64_t length = values.count;
     if (values.count < 0) return REFUSE(s->g, "values is missing; it is required");
-    if (shape.count < 0) shape = (struct integers){1, &length};
+    if (shape.count < 0) shape = (struct integer_list){1, &length};
     if (known_elements(s->g, shape) != values.count)
         return REFUSE(s->g, "values has %d items; it must have one for each element of shape", values.count);
     return node_known(s->g, shape.count, shape.at, values.at);
@@ -56,7 +56,7 @@ struct node *lower_constant(struct statement *s) {
 
 struct node *lower_given(struct statement *s) {
     const TenonAttr *given = s->g->call->attrs[ATTR_GIVEN];
-    struct integers shape = integers(s, "shape");
+    struct integer_list shape = integers(s, "shape");
     shape.count = (int)max64(shape.count, 0);
     const int64_t first = position(s), count = known_elements(s->g, shape);
     const bool unknown = given->count == 0 && s->g->call->mode <= MODE_CREATE;

@@ -23,13 +23,13 @@ struct attribute *find_attribute(struct statement *s, const char *key) {
     return NULL;
 }
 
-struct reals reals(struct statement *s, const char *key) {
+struct real_list reals(struct statement *s, const char *key) {
     const struct attribute *attribute = find_attribute(s, key);
-    if (!attribute) return (struct reals){-1, NULL};
+    if (!attribute) return (struct real_list){-1, NULL};
     double items[MAX_KNOWN];
     const int count = read_items(s, attribute, items);
     double *kept = NEW(s->g, double, count);
-    return kept ? (struct reals){count, memcpy(kept, items, count * sizeof(double))} : (struct reals){-1, NULL};
+    return kept ? (struct real_list){count, memcpy(kept, items, count * sizeof(double))} : (struct real_list){-1, NULL};
 }
 
 int64_t whole_number(struct graph *g, const char *what, double value) {
@@ -39,21 +39,21 @@ int64_t whole_number(struct graph *g, const char *what, double value) {
     return 0;
 }
 
-struct integers integers(struct statement *s, const char *key) {
-    const struct reals given = reals(s, key);
+struct integer_list integers(struct statement *s, const char *key) {
+    const struct real_list given = reals(s, key);
     int64_t *at = given.count < 0 ? NULL : NEW(s->g, int64_t, given.count);
     for (int i = 0; at && i < given.count; i++) at[i] = whole_number(s->g, key, given.at[i]);
-    return (struct integers){at ? given.count : -1, at};
+    return (struct integer_list){at ? given.count : -1, at};
 }
 
-struct integers required_integers(struct statement *s, const char *key) {
-    const struct integers list = integers(s, key);
+struct integer_list required_integers(struct statement *s, const char *key) {
+    const struct integer_list list = integers(s, key);
     if (list.count < 0) graph_fail(s->g, TENON_INVALID, "%s is missing; it is required", key);
     return list;
 }
 
 double real(struct statement *s, const char *key, double fallback) {
-    const struct reals given = reals(s, key);
+    const struct real_list given = reals(s, key);
     if (given.count >= 0 && given.count != 1)
         graph_fail(s->g, TENON_INVALID, "%s has %d values; it must have one", key, given.count);
     return given.count == 1 ? given.at[0] : fallback;
@@ -92,10 +92,10 @@ int axis_attribute(struct statement *s, int fallback, int ndim) {
     return (int)from_start(s->g, "axis", whole_number(s->g, "axis", real(s, "axis", fallback)), ndim);
 }
 
-struct integers axes_attribute(struct statement *s, const char *key, int fallback, int ndim) {
-    struct integers axes = integers(s, key);
+struct integer_list axes_attribute(struct statement *s, const char *key, int fallback, int ndim) {
+    struct integer_list axes = integers(s, key);
     if (axes.count < 0) {
-        axes = (struct integers){fallback, NEW(s->g, int64_t, fallback)};
+        axes = (struct integer_list){fallback, NEW(s->g, int64_t, fallback)};
         for (int i = 0; axes.at && i < fallback; i++) axes.at[i] = i;
     }
     unsigned seen = 0;
@@ -105,11 +105,11 @@ struct integers axes_attribute(struct statement *s, const char *key, int fallbac
             graph_fail(s->g, TENON_INVALID, "%s names axis %d twice; they must differ", key, (int)axes.at[i]);
         seen |= 1U << axes.at[i];
     }
-    return graph_ok(s->g) ? axes : (struct integers){0, NULL};
+    return graph_ok(s->g) ? axes : (struct integer_list){0, NULL};
 }
 
 bool spatial_attribute(struct statement *s, const char *key, int rank, int64_t least, int64_t out[3]) {
-    const struct integers list = integers(s, key);
+    const struct integer_list list = integers(s, key);
     if (list.count <= 0) return false;
     if (list.count != 1 && list.count != rank)
         return REFUSE(s->g, "%s has %d values; it must have one, or one for each of the %d spatial axes", key,

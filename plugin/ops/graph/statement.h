@@ -39,19 +39,19 @@ int read_items(struct statement *s, const struct attribute *attribute, double it
 struct node *optional_operand(struct statement *s, int index);
 struct node *operand(struct statement *s, int index);
 
-struct reals {
+struct real_list {
     int count; /* -1 if the attribute is absent */
     const double *at;
 };
-struct integers {
+struct integer_list {
     int count;
     int64_t *at;
 };
 
 struct attribute *find_attribute(struct statement *s, const char *key);
-struct reals reals(struct statement *s, const char *key);
-struct integers integers(struct statement *s, const char *key);
-struct integers required_integers(struct statement *s, const char *key);
+struct real_list reals(struct statement *s, const char *key);
+struct integer_list integers(struct statement *s, const char *key);
+struct integer_list required_integers(struct statement *s, const char *key);
 double real(struct statement *s, const char *key, double fallback);
 
 /* It is never unknown. A fallback below `least` means that it is required. */
@@ -64,7 +64,7 @@ int choice(struct statement *s, const char *key, const char *words);
 /* Axes of a tensor of `ndim` dimensions, counted from the start. The list is distinct ones; if it is absent, the first
  * `fallback` axes. */
 int axis_attribute(struct statement *s, int fallback, int ndim);
-struct integers axes_attribute(struct statement *s, const char *key, int fallback, int ndim);
+struct integer_list axes_attribute(struct statement *s, const char *key, int fallback, int ndim);
 
 /* One value, or one for each spatial axis, at the end of out[3]. Returns whether the attribute is there. */
 bool spatial_attribute(struct statement *s, const char *key, int rank, int64_t least, int64_t out[3]);
