@@ -60,39 +60,14 @@ INLINE vec wave(vec x, const enum wave kind) {
     return result;
 }
 
-/* For z >= 0, by Abramowitz and Stegun 7.1.26, which is within 1.5e-7. */
-INLINE vec complementary_error(vec z) {
-    const vec t = 1 / vec_fma(z, vec_splat(0.3275911F), vec_splat(1));
-    vec series = vec_fma(t, vec_splat(1.061405429F), vec_splat(-1.453152027F));
-    series = vec_fma(t, series, vec_splat(1.421413741F));
-    series = vec_fma(t, series, vec_splat(-0.284496736F));
-    series = vec_fma(t, series, vec_splat(0.254829592F));
-    return series * t * vec_exp_negative(-z * z);
-}
-
 /* Near zero 1 - erfc would cancel, so Taylor's series takes over. */
 INLINE vec error_function(vec x) {
-    const vec x2 = x * x, far = 1 - complementary_error(vec_abs(x));
+    const vec x2 = x * x, far = 1 - vec_erfc(vec_abs(x));
     vec series = vec_fma(x2, vec_splat(-1.F / 1320), vec_splat(1.F / 216));
     series = vec_fma(x2, series, vec_splat(-1.F / 42));
     series = vec_fma(x2, series, vec_splat(1.F / 10));
     series = vec_fma(x2, series, vec_splat(-1.F / 3));
     return vec_select(x2 < 0.25F, vec_fma(x * x2, series, x) * 1.12837917F, vec_select(x < 0, -far, far));
-}
-
-INLINE vec gelu(vec x) {
-    const vec tail = complementary_error(vec_abs(x) * 0.707106781F) * 0.5F;
-    return x * vec_select(x < 0, tail, 1 - tail);
-}
-
-INLINE vec elu(vec x, vec alpha) {
-    vec scale;
-    const vec rest = vec_exp_parts(vec_at_most(x, vec_splat(0)), &scale);
-    return vec_select(x > 0, x, alpha * vec_fma(rest, scale, scale - 1));
-}
-
-INLINE vec leaky_relu(vec x, vec slope) {
-    return vec_select(x < 0, x * slope, x);
 }
 
 INLINE vec apply(const enum vector_op op, vec a, vec b, vec c, vec d, vec alpha, vec beta) {
@@ -111,9 +86,9 @@ INLINE vec apply(const enum vector_op op, vec a, vec b, vec c, vec d, vec alpha,
     case VECTOR_TANH: return vec_tanh(a);
     case VECTOR_SIGMOID: return vec_sigmoid(a);
     case VECTOR_SILU: return a * vec_sigmoid(a);
-    case VECTOR_LEAKY_RELU: return leaky_relu(a, alpha);
-    case VECTOR_ELU: return elu(a, alpha);
-    case VECTOR_GELU: return gelu(a);
+    case VECTOR_LEAKY_RELU: return vec_leaky_relu(a, alpha);
+    case VECTOR_ELU: return vec_elu(a, alpha);
+    case VECTOR_GELU: return vec_gelu(a);
     /* (1 + tanh(u)) / 2 = sigmoid(2 u) */
     case VECTOR_GELU_TANH: return a * vec_sigmoid(a * vec_fma(a * a, vec_splat(0.0713548163F), vec_splat(1.59576912F)));
     case VECTOR_ROUND_BF16: return vec_from_bits(DTYPE_BF16, vec_to_bits(DTYPE_BF16, a));
@@ -124,11 +99,11 @@ INLINE vec apply(const enum vector_op op, vec a, vec b, vec c, vec d, vec alpha,
     case VECTOR_DIV: return a / b;
     case VECTOR_MIN: return vec_select(vec_is_nan(b), b, vec_at_most(a, b));
     case VECTOR_MAX: return vec_select(vec_is_nan(b), b, vec_at_least(a, b));
-    case VECTOR_PRELU: return leaky_relu(a, b);
+    case VECTOR_PRELU: return vec_leaky_relu(a, b);
     case VECTOR_SNAKE: b = wave(a * b, SINE_OF_ANY_SIGN); return vec_fma(b * b, c, a);
     case VECTOR_NORMALIZE: return vec_fma(a - b, c, d);
     case VECTOR_NORMALIZE_CLIP: return vec_at_most(vec_at_least(vec_fma(a - b, c, d), alpha), beta);
-    case VECTOR_NORMALIZE_LEAKY_RELU: return leaky_relu(vec_fma(a - b, c, d), alpha);
+    case VECTOR_NORMALIZE_LEAKY_RELU: return vec_leaky_relu(vec_fma(a - b, c, d), alpha);
     default: return a;
     }
 }

@@ -42,14 +42,19 @@ INLINE vec vec_tanh(vec x) {
     return (vec)((ivec)vec_abs(m / (m + 2)) | ((ivec)x & INT32_MIN));
 }
 
-/* x Phi(x), with erfc by Abramowitz and Stegun 7.1.26, which is within 1.5e-7. */
-INLINE vec vec_gelu(vec x) {
-    const vec z = vec_abs(x) * 0.707106781F, t = 1 / vec_fma(z, vec_splat(0.3275911F), vec_splat(1));
+/* For z >= 0, by Abramowitz and Stegun 7.1.26, which is within 1.5e-7. */
+INLINE vec vec_erfc(vec z) {
+    const vec t = 1 / vec_fma(z, vec_splat(0.3275911F), vec_splat(1));
     vec series = vec_fma(t, vec_splat(1.061405429F), vec_splat(-1.453152027F));
     series = vec_fma(t, series, vec_splat(1.421413741F));
     series = vec_fma(t, series, vec_splat(-0.284496736F));
     series = vec_fma(t, series, vec_splat(0.254829592F));
-    const vec tail = series * t * vec_exp_negative(-z * z) * 0.5F;
+    return series * t * vec_exp_negative(-z * z);
+}
+
+/* x Phi(x) */
+INLINE vec vec_gelu(vec x) {
+    const vec tail = vec_erfc(vec_abs(x) * 0.707106781F) * 0.5F;
     return x * vec_select(x < 0, tail, 1 - tail);
 }
 

@@ -35,6 +35,12 @@ bool conv_transpose_int8_case(void) {
     struct test_call call = random_call(&d, I32, &zero_point);
     return call_succeeds(&call) && tensor_matches(call.outputs[0], exact_sums(&d, &call, zero_point), 0);
 }
+#elif defined(CASE_graph)
+#include "tests/unit/test_graph.c"
+
+bool graph_case(void) {
+    return random_graph_is_right(one_in(16) ? 5000 : 200);
+}
 #elif defined(CASE_lstm)
 /* The search would end at some lone output whose terms cancel, so errors count against at least this size. */
 #define max_abs(values, count) fmax(max_abs(values, count), 0.1)

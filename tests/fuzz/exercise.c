@@ -28,8 +28,8 @@ bool is_small(struct problem *problem) {
         if (view_elements(&view) > 0) view_extent(&view, &lowest, &highest);
         if (view_elements(&view) > 1 << 16 || view.item > 64 || highest - lowest > 1 << 22) return false;
     }
-    /* Tensors this small justify no more than this, and no larger one is ever allocated. */
-    REQUIRE(needs.min_workspace_bytes < (size_t)1 << 30);
+    /* Tensors this small justify no more than this, but for a graph's own values. No larger one is ever allocated. */
+    REQUIRE(needs.min_workspace_bytes < (size_t)1 << 30 || strcmp(problem->op->name, "graph") == 0);
     return needs.workspace_bytes < 64 << 20;
 }
 

@@ -8,7 +8,7 @@
 #include <stdlib.h>
 
 bool conv_case(void), conv_backward_case(void), conv_transpose_int8_case(void), lstm_case(void), pool_case(void),
-    convert_case(void);
+    convert_case(void), graph_case(void);
 
 static struct choices choices;
 static unsigned short state[3]; /* for when the input has run out */
@@ -34,8 +34,8 @@ CU_BOOL CU_assertImplementation(CU_BOOL bValue, unsigned int uiLine, const char 
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
-    static bool (*const cases[])(void) = {conv_case, conv_backward_case, conv_transpose_int8_case,
-                                          lstm_case, pool_case,          convert_case};
+    static bool (*const cases[])(void) = {
+        conv_case, conv_backward_case, conv_transpose_int8_case, lstm_case, pool_case, convert_case, graph_case};
     memset(state, 0, sizeof state);
     for (size_t i = 0; i < size; i++) state[0] ^= data[i], erand48(state);
     choices = (struct choices){data, size};

@@ -7,11 +7,7 @@
 #define TENON_GRAPH_NODE_H
 
 #include "plugin/kernels/chain.h"
-#if __has_include("plugin/ops/conv/engine.h")
 #include "plugin/ops/conv/engine.h"
-#else
-#include "plugin/ops/graph/plain_engine.h"
-#endif
 
 enum { MAX_KNOWN = 256, MAX_RESULTS = 3 };
 #define MAX_ELEMENTS ((int64_t)1 << 48)
