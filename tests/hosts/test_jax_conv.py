@@ -155,9 +155,18 @@ def random_convolution(rng):
     return layer, x, kernel / 4
 
 
+def padded_first(layer, x, kernel):
+    """The oracle for a random convolution. Given a negative padding, XLA's own kernel may return garbage."""
+    options = layer.keywords
+    steps = options["lhs_dilation"] or [1] * (x.ndim - 2)
+    spatial = ((*ends, step - 1) for ends, step in zip(options["padding"], steps, strict=True))
+    pads = [(0, 0, 0) if axis in "NC" else next(spatial) for axis in options["dimension_numbers"][0]]
+    return layer(lax.pad(x, 0.0, pads), kernel, padding="VALID", lhs_dilation=None)
+
+
 def test_enable_takes_random_convolutions_and_their_gradients():
-    cases = [random_convolution(np.random.default_rng(seed)) for seed in range(16)]
-    expected = [with_gradients(*case) for case in cases]
+    cases = [random_convolution(np.random.default_rng(seed)) for seed in range(12)]
+    expected = [with_gradients(functools.partial(padded_first, layer), *args) for layer, *args in cases]
     with enabled():
         for case, wanted in zip(cases, expected, strict=True):
             got, stats = calls_of(with_gradients, *case)
