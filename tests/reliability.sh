@@ -49,7 +49,8 @@ check_abi() {
     local compiler
     for compiler in "gcc -std=c"{99,11} "clang -std=c"{99,11} {g++,clang++}" -std=c++17 -x c++"; do
         $compiler -fsyntax-only -Wall -Wextra -Wpedantic -Wconversion -Werror -Iplugin/include -Iregistry/lib/include \
-            -isystem "$(cached DLPACK_INCLUDE_DIR)" tests/abi/layout.c docs/examples/host.c
+            -isystem "$(cached DLPACK_INCLUDE_DIR)" -isystem "$(cached ONNXRUNTIME_INCLUDE_DIR)" \
+            tests/abi/layout.c docs/examples/{host,onnxruntime_host}.c
     done
     [[ $(nm --dynamic --defined-only --just-symbols "$build/lib/libtenon_cpu.so") == tenon_get_plugin ]]
     mkdir -p "$build/abi"

@@ -1,4 +1,4 @@
-/* A C program that runs a model in ONNX Runtime with Tenon: onnxruntime_host libtenon_onnxruntime.so MODEL
+/* A C or C++ program that runs a model in ONNX Runtime with Tenon: onnxruntime_host libtenon_onnxruntime.so MODEL
  * The model takes `x`, f32 of shape (1, 1, 2), and gives `y`. */
 #include <onnxruntime_c_api.h>
 #include <stdio.h>
@@ -25,14 +25,16 @@ static void use_tenon(OrtEnv *env, OrtSessionOptions *options, const char *libra
 
 static void run(OrtSession *session) {
     float x[] = {1, 2}, *y;
+    const int64_t shape[] = {1, 1, 2};
+    const char *input_name = "x", *output_name = "y";
     size_t bytes;
     OrtMemoryInfo *memory;
     OrtValue *input, *output = NULL;
     check(ort->CreateCpuMemoryInfo(OrtDeviceAllocator, OrtMemTypeDefault, &memory));
-    check(ort->CreateTensorWithDataAsOrtValue(memory, x, sizeof x, (int64_t[]){1, 1, 2}, 3,
-                                              ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT, &input));
-    check(ort->Run(session, NULL, (const char *[]){"x"}, (const OrtValue *[]){input}, 1, (const char *[]){"y"}, 1,
-                   &output));
+    check(ort->CreateTensorWithDataAsOrtValue(memory, x, sizeof x, shape, 3, ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT,
+                                              &input));
+    const OrtValue *inputs[] = {input};
+    check(ort->Run(session, NULL, &input_name, inputs, 1, &output_name, 1, &output));
     check(ort->GetTensorMutableData(output, (void **)&y));
     check(ort->GetTensorSizeInBytes(output, &bytes));
     for (size_t i = 0; i < bytes / sizeof *y; i++) printf("%g\n", y[i]);

@@ -6,8 +6,6 @@ import onnxruntime as ort
 
 import tenon
 
-OPERATORS = {"ConvTranspose": "conv_transpose", "MaxPool": "max_pool", "MaxUnpool": "max_unpool", "LSTM": "lstm"}
-
 
 def value_info(name, array, shapes="dynamic"):
     shape = {"static": array.shape, "dynamic": [None] * array.ndim, "unranked": None}[shapes]
@@ -35,6 +33,21 @@ def one_node(op, inputs, outputs=("y",), constant=(), shapes="dynamic", **attrib
     ), feeds
 
 
+def from_graph(graph, shapes="dynamic"):
+    """The model of a random_graphs.Graph. Only its channels are fixed, unless `shapes` is "static"."""
+    nodes, constants = [], dict(graph.weights)
+    for node in graph.nodes:
+        names = [item if isinstance(item, str) else "" for item in node.inputs]
+        for i, item in enumerate(node.inputs):
+            if item is not None and not isinstance(item, str):
+                names[i], array = f"{node.outputs[0]}.{i}", np.array(item)
+                constants[names[i]] = array.astype(np.float32) if array.dtype.kind == "f" else array
+        nodes.append(onnx.helper.make_node(node.op, names, node.outputs, **node.attributes))
+    model = make_model(nodes, {"x": graph.example()}, constants, graph.outputs, shapes)
+    model.graph.input[0].type.tensor_type.shape.dim[1].dim_value = graph.channels
+    return model
+
+
 def session_options(**config):
     options = ort.SessionOptions()
     options.log_severity_level = 4
@@ -47,9 +60,10 @@ def stock_session(model):
     return ort.InferenceSession(model.SerializeToString(), session_options(), providers=["CPUExecutionProvider"])
 
 
-def tenon_session(model, options=None):
+def tenon_session(model, options=None, **settings):
+    providers = [(tenon.onnxruntime.NAME, settings), "CPUExecutionProvider"]
     return ort.InferenceSession(
-        model.SerializeToString(), options or session_options(), tenon.onnxruntime.providers(), enable_fallback=False
+        model.SerializeToString(), options or session_options(), providers, enable_fallback=False
     )
 
 

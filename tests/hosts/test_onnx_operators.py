@@ -68,6 +68,14 @@ def test_output_shape_far_past_the_taps_holds_the_bias():
     assert_close(tenon_only_session(model).run(None, feeds), [line(4, 7, 1, 1, 1)])
 
 
+@pytest.mark.parametrize(("op", "attributes"), [("ConvTranspose", {"strides": [2]}), ("Conv", {"pads": [3, 2]})])
+def test_an_empty_signal_gives_the_bias(op, attributes):
+    """As the stock provider of 1.32 does. It is not asked, since 1.24 crashes."""
+    inputs = {"x": line(), "w": line(1, 2, 3, 4), "b": np.float32([0.5])}
+    model, feeds = one_node(op, inputs, constant=["w", "b"], **attributes)
+    assert_close(tenon_only_session(model).run(None, feeds), [line(0.5, 0.5)])
+
+
 @pytest.mark.parametrize("seed", range(60))
 def test_max_pool(seed):
     rng = np.random.default_rng(seed)

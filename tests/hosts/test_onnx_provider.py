@@ -95,7 +95,27 @@ def test_enable_reaches_every_later_session(rng):
     assert runs_in_tenon(rng) == (False, [STOCK])
 
 
-def test_encoder_and_decoder_among_stock_nodes(rng):
+@pytest.mark.parametrize(
+    ("settings", "message"), [({"bogus": 1}, "no option 'bogus'"), ({"fuse": "no"}, "fuse is 'no'")]
+)
+def test_a_wrong_option_is_named(rng, settings, message):
+    with pytest.raises(InvalidArgument, match=message):
+        ort.InferenceSession(upsampler(rng)[0].SerializeToString(), providers=[(TENON, settings), STOCK])
+
+
+def test_reasons_outlast_a_reset_for_as_long_as_their_session(rng):
+    model, _ = one_node("LSTM", lstm_inputs(rng), hidden_size=8, input_forget=1)
+    session = tenon_session(model)
+    tenon.reset_stats()
+    assert "input_forget" in tenon.report()
+    assert "Tenon runs 0 of 1 nodes" in tenon.report()
+    del session
+    assert "input_forget" in tenon.report()
+    tenon.reset_stats()
+    assert "input_forget" not in tenon.report()
+
+
+def test_encoder_and_decoder(rng):
     """Odd sizes: the unpool is told its shape by the graph."""
     window = {"kernel_shape": [2, 2], "strides": [2, 2]}
     nodes = [
@@ -110,7 +130,7 @@ def test_encoder_and_decoder_among_stock_nodes(rng):
     model = make_model(nodes, feeds, {"w": floats(rng, 16, 3, 3, 3)}, ["y"])
     tenon.reset_stats()
     assert_close(tenon_session(model).run(None, feeds), stock_session(model).run(None, feeds))
-    assert [calls(name) for name in ("max_pool", "max_unpool", "conv_transpose")] == [1, 1, 1]
+    assert tenon.stats() == {"graph": 1}
 
 
 def test_weights_from_outside_a_branch(rng):

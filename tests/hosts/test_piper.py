@@ -28,9 +28,9 @@ def test_each_layer_matches(example, capsys):
 
 
 def test_it_speaks(example, tmp_path):
-    before = calls("conv_transpose")
+    tenon.reset_stats()
     example("piper_speak").main(str(tmp_path / "speech.wav"))
-    assert calls("conv_transpose") == before + 3
+    assert list(tenon.stats()) == ["graph"]
     with wave.open(str(tmp_path / "speech.wav")) as file:
         samples = np.frombuffer(file.readframes(file.getnframes()), "<i2")
         assert 2 < len(samples) / file.getframerate() < 10
@@ -40,10 +40,10 @@ def test_it_speaks(example, tmp_path):
 def test_audio_without_noise_is_the_stock_providers(example):
     piper = example("piper_speak")
     model, settings = piper.load_voice()
-    before = calls("conv_transpose")
+    tenon.reset_stats()
     ours, stock = (
         ort.InferenceSession(model, providers=providers).run(None, piper.utterance(settings, noise=0))[0]
         for providers in (tenon.onnxruntime.providers(), ["CPUExecutionProvider"])
     )
-    assert calls("conv_transpose") == before + 3
+    assert list(tenon.stats()) == ["graph"]
     np.testing.assert_allclose(ours, stock, rtol=0, atol=1e-4)

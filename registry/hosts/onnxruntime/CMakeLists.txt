@@ -1,7 +1,8 @@
 # The execution provider for ONNX Runtime. It needs the headers alone: its host hands it the API.
-add_library(tenon_onnxruntime MODULE kernel.c lstm.c node.c provider.c translate.c windows.c)
+add_library(tenon_onnxruntime MODULE ask.c claim.c kernel.c lstm.c model.c node.c partition.c pool.c program.c
+            provider.c region.c spelling.c statement.c translate.c windows.c)
 target_include_directories(tenon_onnxruntime SYSTEM PRIVATE ${ONNXRUNTIME_INCLUDE_DIR})
-target_link_libraries(tenon_onnxruntime PRIVATE tenon Threads::Threads)
+target_link_libraries(tenon_onnxruntime PRIVATE tenon Threads::Threads m)
 add_dependencies(tenon_onnxruntime tenon_cpu)
 set_target_properties(tenon_onnxruntime PROPERTIES INSTALL_RPATH $ORIGIN)
 install(TARGETS tenon_onnxruntime LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})

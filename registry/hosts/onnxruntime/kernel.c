@@ -1,7 +1,8 @@
 #include "registry/hosts/onnxruntime/kernel.h"
 
+#include "registry/hosts/onnxruntime/session.h"
+
 #include <pthread.h>
-#include <sched.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
@@ -10,10 +11,10 @@
  * kernel holds copies until the first run. It holds them for good if some other weight is not constant. */
 struct kernel {
     OrtKernelImpl base;
-    struct kernel_type type;
+    struct session *session;
+    const struct onnx_operator *op;
     struct node node; /* Its inputs are the constant weights, without data. */
     void *copies[MAX_INPUTS];
-    int64_t concurrency;
     pthread_mutex_t lock;
     TenonLayer *_Atomic layer;
 };
@@ -22,7 +23,7 @@ static OrtStatus *take_weight(OrtKernelImpl *base, const OrtValue *value, int in
                               OrtSharedPrePackedWeightCache *cache, bool *taken) {
     (void)allocator, (void)cache;
     struct kernel *kernel = (struct kernel *)base;
-    *taken = kernel->type.op->weights >> index & 1;
+    *taken = kernel->op->weights >> index & 1;
     if (!*taken) return NULL;
     struct tensor *weight = &kernel->node.inputs[index];
     size_t bytes;
@@ -42,25 +43,6 @@ static void free_copies(struct kernel *kernel) {
     }
 }
 
-/* ---- ONNX Runtime's threads ---- */
-
-struct loop {
-    TenonTask task;
-    void *closure;
-};
-
-static void run_task(void *state, size_t index) {
-    const struct loop *loop = state;
-    loop->task(loop->closure, (int64_t)index);
-}
-
-/* It fails only in a build without this part of the API, and then has run nothing. */
-static void parallel_for(void *context, int64_t count, TenonTask task, void *closure) {
-    struct loop loop = {task, closure};
-    if (succeeded(ort->KernelContext_ParallelFor(context, run_task, count, 0, &loop))) return;
-    for (int64_t index = 0; index < count; index++) task(closure, index);
-}
-
 /* ---- A run ---- */
 
 /* Adds this run's inputs to the constant ones, and tells whether the latter are all of the weights. */
@@ -74,7 +56,7 @@ static OrtStatus *read_inputs(const struct kernel *kernel, OrtKernelContext *con
         if (!node->inputs[i].present) TRY(ort->KernelContext_GetInput(context, i, &value));
         if (!value) continue;
         TRY(tensor_from_value(value, &node->inputs[i]));
-        if (kernel->type.op->weights >> i & 1) *weights_are_constant = false;
+        if (kernel->op->weights >> i & 1) *weights_are_constant = false;
     }
     return NULL;
 }
@@ -84,17 +66,24 @@ static void lend_copies(const struct kernel *kernel, struct node *node) {
         if (kernel->copies[i]) node->inputs[i].data = kernel->copies[i];
 }
 
+static OrtStatus *build_request(const struct kernel *kernel, const struct node *node, const TenonContext *context,
+                                struct request *request) {
+    TRY(request_translate(kernel->op, node, request));
+    return status_from_tenon(tenon_infer(kernel->session->registry, kernel->op->name, &request->call, context),
+                             context->message);
+}
+
 static OrtStatus *create_layer(struct kernel *kernel, struct node node, const TenonContext *context) {
     struct request request;
     lend_copies(kernel, &node);
-    TRY(request_build(kernel->type.registry, kernel->type.op, &node, &request));
+    TRY(build_request(kernel, &node, context, &request));
     for (size_t arg = 0; arg < request.call.input_count; arg++)
         for (int i = 0; request.inputs[arg].tensor && i < MAX_INPUTS; i++)
             if (kernel->copies[i] && request.inputs[arg].tensor->data == kernel->copies[i])
                 request.inputs[arg].flags = TENON_ARG_CONSTANT;
     TenonLayer *layer;
     TRY(status_from_tenon(
-        tenon_layer_create(kernel->type.registry, kernel->type.op->name, &request.call, context, &layer),
+        tenon_layer_create(kernel->session->registry, kernel->op->name, &request.call, context, &layer),
         context->message));
     free_copies(kernel);
     kernel->layer = layer;
@@ -113,11 +102,8 @@ static OrtStatus *allocate_outputs(OrtKernelContext *context, struct request *re
     for (size_t i = 0; i < request->call.output_count; i++) {
         DLTensor *tensor = request->outputs[i].tensor;
         if (!tensor) continue;
-        OrtValue *value;
         if (request->swapped[i]) swap_axes(tensor, request->swapped[i]);
-        TRY(ort->KernelContext_GetOutput(context, i, tensor->shape, tensor->ndim, &value));
-        TRY(ort->GetTensorMutableData(value, &tensor->data));
-        set_dense_strides(tensor);
+        TRY(allocate_output(context, i, tensor));
         if (request->swapped[i]) swap_axes(tensor, request->swapped[i]);
     }
     return NULL;
@@ -125,14 +111,9 @@ static OrtStatus *allocate_outputs(OrtKernelContext *context, struct request *re
 
 static OrtStatus *compute(OrtKernelImpl *base, OrtKernelContext *host) {
     struct kernel *kernel = (struct kernel *)base;
-    const struct onnx_operator *op = kernel->type.op;
-    char message[256];
-    const TenonContext context = {.size = TENON_CONTEXT_SIZE,
-                                  .message = message,
-                                  .message_bytes = sizeof message,
-                                  .parallel_for = parallel_for,
-                                  .pool = host,
-                                  .concurrency = kernel->concurrency};
+    const struct onnx_operator *op = kernel->op;
+    char message[MESSAGE_BYTES];
+    const TenonContext context = pool_context(&kernel->session->pool, host, message);
     struct node node = kernel->node;
     bool constant;
     TRY(read_inputs(kernel, host, &node, &constant));
@@ -140,10 +121,10 @@ static OrtStatus *compute(OrtKernelImpl *base, OrtKernelContext *host) {
     else lend_copies(kernel, &node);
 
     struct request request;
-    TRY(request_build(kernel->type.registry, op, &node, &request));
+    TRY(build_request(kernel, &node, &context, &request));
     TRY(allocate_outputs(host, &request));
     TRY(status_from_tenon(constant ? tenon_layer_run(kernel->layer, &request.call, &context)
-                                   : tenon_run(kernel->type.registry, op->name, &request.call, &context, 0),
+                                   : tenon_run(kernel->session->registry, op->name, &request.call, &context, 0),
                           message));
     if (op->finish) op->finish(&request);
     return NULL;
@@ -159,25 +140,61 @@ static void release(OrtKernelImpl *base) {
     free(kernel);
 }
 
-/* ONNX Runtime does not tell the size of its pool. A smaller one runs the spare workers after the others, and
- * they find no tile left. */
-static int64_t usable_cpus(void) {
-    cpu_set_t cpus;
-    return sched_getaffinity(0, sizeof cpus, &cpus) == 0 ? CPU_COUNT(&cpus) : CPU_SETSIZE;
-}
-
-OrtStatus *kernel_create(void *type, const OrtKernelInfo *info, OrtKernelImpl **created) {
+static OrtStatus *create_kernel(void *op, const OrtKernelInfo *info, OrtKernelImpl **created) {
     struct node node = {0};
+    const OrtEp *provider;
+    struct kernel *kernel;
     TRY(node_from_kernel(info, &node));
-    struct kernel *kernel = malloc(sizeof *kernel);
-    if (!kernel) return failure(ORT_FAIL, "no memory for a kernel");
+    TRY(ep_api->KernelInfo_GetEp(info, &provider));
+    TRY(ALLOCATE(kernel, 1));
     *kernel = (struct kernel){
         .base = {OLDEST_API, .Compute = compute, .Release = release, .PrePackWeight = take_weight},
-        .type = *(const struct kernel_type *)type,
+        .session = (struct session *)provider,
+        .op = op,
         .node = node,
-        .concurrency = usable_cpus(),
         .lock = PTHREAD_MUTEX_INITIALIZER,
     };
     *created = &kernel->base;
+    return NULL;
+}
+
+/* ---- The operators ---- */
+
+static const struct onnx_operator *const operators[] = {&onnx_conv_transpose, &onnx_max_pool, &onnx_max_unpool,
+                                                        &onnx_lstm, &onnx_projected_lstm};
+enum { OPERATOR_COUNT = sizeof operators / sizeof(void *) };
+
+const struct onnx_operator *kernel_operator(const char *type) {
+    for (int i = 0; i < OPERATOR_COUNT; i++)
+        if (strcmp(operators[i]->type, type) == 0) return operators[i];
+    return NULL;
+}
+
+const char *kernel_refusal(const struct onnx_operator *op, const struct vertex *vertex) {
+    if (op != &onnx_max_pool || (vertex->output_count > 1 && vertex->outputs[1])) return NULL;
+    return "without Indices and outside a region, it is quicker in the layout of the stock provider";
+}
+
+/* A kernel takes any type: the plugin's infer decides. */
+static OrtStatus *add_kernel(OrtKernelRegistry *kernels, OrtKernelDefBuilder *builder, const struct onnx_operator *op) {
+    OrtKernelDef *definition;
+    TRY(ep_api->KernelDefBuilder_SetExecutionProvider(builder, PROVIDER_NAME));
+    TRY(ep_api->KernelDefBuilder_SetDomain(builder, op->domain));
+    TRY(ep_api->KernelDefBuilder_SetOperatorType(builder, op->type));
+    TRY(ep_api->KernelDefBuilder_SetSinceVersion(builder, 1, op->last_version));
+    TRY(ep_api->KernelDefBuilder_Build(builder, &definition));
+    OrtStatus *status = ep_api->KernelRegistry_AddKernel(kernels, definition, create_kernel, (void *)op);
+    ep_api->ReleaseKernelDef(definition);
+    return status;
+}
+
+OrtStatus *kernels_register(OrtKernelRegistry *kernels) {
+    for (int i = 0; i < OPERATOR_COUNT; i++) {
+        OrtKernelDefBuilder *builder;
+        TRY(ep_api->CreateKernelDefBuilder(&builder));
+        OrtStatus *status = add_kernel(kernels, builder, operators[i]);
+        ep_api->ReleaseKernelDefBuilder(builder);
+        TRY(status);
+    }
     return NULL;
 }

@@ -1,10 +1,11 @@
 #include "registry/hosts/onnxruntime/node.h"
 
+#include <math.h>
 #include <stdarg.h>
-#include <stdio.h>
 #include <string.h>
 
 const OrtApi *ort;
+const OrtEpApi *ep_api;
 
 bool succeeded(OrtStatus *status) {
     ort->ReleaseStatus(status);
@@ -20,6 +21,15 @@ OrtStatus *failure(OrtErrorCode code, const char *format, ...) {
     return ort->CreateStatus(code, message);
 }
 
+OrtStatus *out_of_memory(void) {
+    return ort->CreateStatus(ORT_FAIL, "Tenon's provider is out of memory");
+}
+
+OrtStatus *close_text(FILE *text) {
+    const bool failed = ferror(text);
+    return fclose(text) != 0 || failed ? out_of_memory() : NULL;
+}
+
 /* ---- Attributes ---- */
 
 static const struct {
@@ -30,6 +40,7 @@ static const struct {
     [AUTO_PAD] = {"auto_pad", ORT_OP_ATTR_STRING},
     [CEIL_MODE] = {"ceil_mode", ORT_OP_ATTR_INT},
     [CLIP] = {"clip", ORT_OP_ATTR_FLOAT},
+    [COUNT_INCLUDE_PAD] = {"count_include_pad", ORT_OP_ATTR_INT},
     [DILATIONS] = {"dilations", ORT_OP_ATTR_INTS},
     [DIRECTION] = {"direction", ORT_OP_ATTR_STRING},
     [GROUP] = {"group", ORT_OP_ATTR_INT},
@@ -88,6 +99,32 @@ static void attribute_from_kernel(const OrtKernelInfo *info, enum attribute_id i
 
 /* ---- Tensors ---- */
 
+bool tensor_is_static(const struct tensor *tensor) {
+    for (int d = 0; d < tensor->ndim; d++)
+        if (tensor->shape[d] < 0) return false;
+    return tensor->ndim != TENON_UNKNOWN;
+}
+
+/* f16 has 10 bits of fraction, and bf16 has 7. */
+static double widen(uint16_t bits, int fraction_bits) {
+    const int top = (1 << (15 - fraction_bits)) - 1, one = 1 << fraction_bits;
+    const int exponent = bits >> fraction_bits & top, fraction = bits & (one - 1), scale = top / 2 + fraction_bits;
+    double size = exponent ? ldexp(one + fraction, exponent - scale) : ldexp(fraction, 1 - scale);
+    if (exponent == top) size = fraction ? NAN : INFINITY;
+    return bits >> 15 ? -size : size;
+}
+
+double tensor_element(const struct tensor *tensor, int64_t index) {
+    const void *data = tensor->data;
+    const bool real = tensor_is_real(tensor);
+    switch (tensor->dtype.bits) {
+    case 8: return ((const uint8_t *)data)[index];
+    case 16: return widen(((const uint16_t *)data)[index], tensor->dtype.code == kDLBfloat ? 7 : 10);
+    case 32: return real ? (double)((const float *)data)[index] : (double)((const int32_t *)data)[index];
+    default: return real ? ((const double *)data)[index] : (double)((const int64_t *)data)[index];
+    }
+}
+
 static OrtStatus *describe_tensor(ONNXTensorElementDataType type, size_t ndim, struct tensor *tensor) {
     switch (type) {
     case ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT: tensor->dtype = (DLDataType){kDLFloat, 32, 1}; break;
@@ -96,6 +133,7 @@ static OrtStatus *describe_tensor(ONNXTensorElementDataType type, size_t ndim, s
     case ONNX_TENSOR_ELEMENT_DATA_TYPE_DOUBLE: tensor->dtype = (DLDataType){kDLFloat, 64, 1}; break;
     case ONNX_TENSOR_ELEMENT_DATA_TYPE_INT32: tensor->dtype = (DLDataType){kDLInt, 32, 1}; break;
     case ONNX_TENSOR_ELEMENT_DATA_TYPE_INT64: tensor->dtype = (DLDataType){kDLInt, 64, 1}; break;
+    case ONNX_TENSOR_ELEMENT_DATA_TYPE_BOOL: tensor->dtype = (DLDataType){kDLBool, 8, 1}; break;
     default: return REFUSE("ONNX's element type %d is not supported", (int)type);
     }
     if (ndim > TENON_MAX_RANK) return REFUSE("an input has %zu dimensions; the limit is %d", ndim, TENON_MAX_RANK);
@@ -114,12 +152,13 @@ OrtStatus *tensor_from_value(const OrtValue *value, struct tensor *tensor) {
     return ort->GetTensorData(value, &tensor->data);
 }
 
-static OrtStatus *tensor_from_graph(const OrtValueInfo *value, struct tensor *tensor) {
+OrtStatus *tensor_from_graph(const OrtValueInfo *value, struct tensor *tensor) {
     const OrtTypeInfo *type_info;
     const OrtTensorTypeAndShapeInfo *info;
     ONNXTensorElementDataType type;
     size_t ndim;
     TRY(ort->GetValueInfoTypeInfo(value, &type_info));
+    if (!type_info) return REFUSE("an input has no type");
     TRY(ort->CastTypeInfoToTensorInfo(type_info, &info));
     if (!info) return REFUSE("an input is not a tensor");
     TRY(ort->GetTensorElementType(info, &type));

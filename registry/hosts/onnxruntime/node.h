@@ -4,12 +4,15 @@
 
 #include <onnxruntime_c_api.h>
 #include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
 #include <tenon/registry.h>
 
 /* ONNX Runtime 1.24, whichever headers this is built with. */
 enum { OLDEST_API = 24 };
 
 extern const OrtApi *ort;
+extern const OrtEpApi *ep_api;
 
 #define TRY(expression)                    \
     do {                                   \
@@ -24,11 +27,21 @@ __attribute__((format(printf, 2, 3))) OrtStatus *failure(OrtErrorCode code, cons
 
 #define REFUSE(...) failure(ORT_INVALID_ARGUMENT, __VA_ARGS__)
 
+__attribute__((returns_nonnull)) OrtStatus *out_of_memory(void);
+
+/* Points `pointer` to `count` zeroed items and a spare one, and gives a status. */
+#define ALLOCATE(pointer, count) \
+    (((pointer) = calloc((count) + 1, sizeof(__typeof__(*(pointer))))) ? NULL : out_of_memory())
+
+/* Closes a stream from open_memstream. */
+OrtStatus *close_text(FILE *text);
+
 enum attribute_id {
     ACTIVATIONS,
     AUTO_PAD,
     CEIL_MODE,
     CLIP,
+    COUNT_INCLUDE_PAD,
     DILATIONS,
     DIRECTION,
     GROUP,
@@ -70,6 +83,15 @@ static inline double tensor_elements(const struct tensor *tensor) {
     return count;
 }
 
+/* Whether its rank and all its sizes are known. */
+bool tensor_is_static(const struct tensor *tensor);
+
+static inline bool tensor_is_real(const struct tensor *tensor) {
+    return tensor->dtype.code == kDLFloat || tensor->dtype.code == kDLBfloat;
+}
+
+double tensor_element(const struct tensor *tensor, int64_t index);
+
 enum { MAX_INPUTS = 8, MAX_OUTPUTS = 3 };
 
 struct node {
@@ -88,6 +110,7 @@ static inline int attribute_ints(const struct node *node, enum attribute_id id) 
 OrtStatus *node_from_graph(const OrtNode *source, struct node *node);
 OrtStatus *node_from_kernel(const OrtKernelInfo *info, struct node *node);
 
+OrtStatus *tensor_from_graph(const OrtValueInfo *value, struct tensor *tensor);
 OrtStatus *tensor_from_value(const OrtValue *value, struct tensor *tensor);
 
 #endif

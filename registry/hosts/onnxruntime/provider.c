@@ -1,85 +1,28 @@
-/* The plugin execution provider: what ONNX Runtime loads, and the choice of nodes. */
+/* The plugin execution provider: what ONNX Runtime loads, and a session's options. */
+#include "registry/hosts/onnxruntime/claim.h"
 #include "registry/hosts/onnxruntime/kernel.h"
+#include "registry/hosts/onnxruntime/region.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 #define EXPORT __attribute__((visibility("default")))
-#define PROVIDER_NAME "TenonExecutionProvider"
 
-static const struct onnx_operator *const operators[] = {&onnx_conv_transpose, &onnx_max_pool, &onnx_max_unpool,
-                                                        &onnx_lstm, &onnx_projected_lstm};
-enum { OPERATOR_COUNT = sizeof operators / sizeof(void *) };
+/* How a provider's options appear among the session's. */
+#define OPTION_PREFIX "ep.tenonexecutionprovider."
 
-static const OrtEpApi *ep_api;
+/* Before this release, fused nodes of two graphs of one model get the same name. */
+enum { FIRST_RELEASE_WITH_NESTED_REGIONS = 25 };
+
 static TenonRegistry *shared_registry;
 
 struct factory {
     OrtEpFactory base;
-    TenonRegistry *own_registry;
+    TenonRegistry *registry, *own_registry;
     OrtKernelRegistry *kernels;
-    struct kernel_type types[OPERATOR_COUNT];
-};
-
-struct provider {
-    OrtEp base;
-    const struct factory *factory;
-    bool has_fallback; /* The session lets the stock provider run what is declined. */
+    long release; /* 24 for ONNX Runtime 1.24 */
 };
 
 /* ---- The provider of one session ---- */
-
-static bool is_tiny(const struct onnx_operator *op, const struct node *node) {
-    const DLDataType dtype = node->inputs[0].dtype;
-    if (!op->is_tiny || dtype.code != kDLFloat || dtype.bits != 32) return false;
-    for (const struct tensor *input = node->inputs; input < node->inputs + MAX_INPUTS; input++) {
-        if (input->ndim == TENON_UNKNOWN) return false;
-        for (int d = 0; d < input->ndim; d++)
-            if (input->shape[d] == TENON_UNKNOWN) return false;
-    }
-    return op->is_tiny(node);
-}
-
-static OrtStatus *check_node(const struct provider *provider, const struct kernel_type *type, const OrtNode *source) {
-    struct node node = {0};
-    struct request request;
-    TRY(node_from_graph(source, &node));
-    TRY(request_build(type->registry, type->op, &node, &request));
-    if (provider->has_fallback && is_tiny(type->op, &node))
-        return REFUSE("the node is so small that the stock provider is quicker");
-    return NULL;
-}
-
-/* A node that is wrong is declined too, so that the error is the stock provider's. */
-static OrtStatus *claim_node(const struct provider *provider, const OrtNode *node, OrtEpGraphSupportInfo *support) {
-    const OrtKernelDef *definition;
-    const char *owner;
-    TRY(ort->Node_GetEpName(node, &owner));
-    if (owner && *owner && strcmp(owner, PROVIDER_NAME) != 0) return NULL;
-    TRY(ep_api->EpGraphSupportInfo_LookUpKernel(support, node, &definition));
-    if (!definition) return NULL;
-    const struct kernel_type *type = provider->factory->types;
-    while (strcmp(type->op->type, ep_api->KernelDef_GetOperatorType(definition)) != 0) type++;
-
-    OrtStatus *objection = check_node(provider, type, node);
-    if (!objection) return ep_api->EpGraphSupportInfo_AddSingleNode(support, node);
-    const bool counted = ort->GetErrorCode(objection) == ORT_NOT_IMPLEMENTED; /* The registry saw it declined. */
-    if (!counted) tenon_note_declined(type->registry, type->op->name, ort->GetErrorMessage(objection));
-    ort->ReleaseStatus(objection);
-    return NULL;
-}
-
-static OrtStatus *claim_nodes(OrtEp *base, const OrtGraph *graph, OrtEpGraphSupportInfo *support) {
-    size_t count;
-    TRY(ort->Graph_GetNumNodes(graph, &count));
-    if (count == 0) return NULL;
-    const OrtNode **nodes = calloc(count, sizeof(void *));
-    if (!nodes) return failure(ORT_FAIL, "no memory for a list of %zu nodes", count);
-    OrtStatus *status = ort->Graph_GetNodes(graph, nodes, count);
-    for (size_t i = 0; !status && i < count; i++) status = claim_node((struct provider *)base, nodes[i], support);
-    free(nodes);
-    return status;
-}
 
 static const char *provider_name(const OrtEp *base) {
     (void)base;
@@ -87,38 +30,66 @@ static const char *provider_name(const OrtEp *base) {
 }
 
 static OrtStatus *provider_kernels(OrtEp *base, const OrtKernelRegistry **kernels) {
-    *kernels = ((struct provider *)base)->factory->kernels;
+    *kernels = ((struct session *)base)->kernels;
     return NULL;
 }
 
-static OrtStatus *read_switch(const OrtSessionOptions *options, const char *key, bool *on) {
+static OrtStatus *read_option(struct session *session, const char *key, const char *value) {
+    const bool on = strcmp(value, "1") == 0;
+    if (strcmp(key, "session.disable_cpu_ep_fallback") == 0) session->strict = on;
+    if (strcmp(key, "ep.context_enable") == 0 && on) session->no_regions = "the session saves a compiled model";
+    if (strncmp(key, OPTION_PREFIX, strlen(OPTION_PREFIX)) != 0) return NULL;
+    const char *name = key + strlen(OPTION_PREFIX);
+    const bool is_fuse = strcmp(name, "fuse") == 0;
+    if (!is_fuse && strcmp(name, "regions") != 0)
+        return REFUSE(PROVIDER_NAME " has no option '%s'; its options are regions and fuse", name);
+    if (!on && strcmp(value, "0") != 0) return REFUSE(PROVIDER_NAME ": %s is '%s'; it must be 0 or 1", name, value);
+    if (is_fuse) session->fuse = on;
+    else if (!on) session->no_regions = "the option regions is 0, as it must be to save an optimized model";
+    return NULL;
+}
+
+static OrtStatus *read_options(struct session *session, const OrtSessionOptions *options) {
     OrtKeyValuePairs *entries;
+    const char *const *keys, *const *values;
+    size_t count;
     TRY(ort->GetSessionOptionsConfigEntries(options, &entries));
-    const char *value = ort->GetKeyValue(entries, key);
-    *on = value && strcmp(value, "1") == 0;
+    ort->GetKeyValuePairs(entries, &keys, &values, &count);
+    OrtStatus *status = NULL;
+    for (size_t i = 0; !status && i < count; i++) status = read_option(session, keys[i], values[i]);
     ort->ReleaseKeyValuePairs(entries);
-    return NULL;
-}
-
-static OrtStatus *create_provider(OrtEpFactory *factory, const OrtHardwareDevice *const *devices,
-                                  const OrtKeyValuePairs *const *metadata, size_t device_count,
-                                  const OrtSessionOptions *options, const OrtLogger *logger, OrtEp **created) {
-    (void)devices, (void)metadata, (void)device_count, (void)logger;
-    bool strict;
-    TRY(read_switch(options, "session.disable_cpu_ep_fallback", &strict));
-    struct provider *provider = malloc(sizeof *provider);
-    if (!provider) return failure(ORT_FAIL, "no memory for the provider");
-    *provider = (struct provider){
-        {OLDEST_API, .GetName = provider_name, .GetCapability = claim_nodes, .GetKernelRegistry = provider_kernels},
-        (struct factory *)factory,
-        !strict};
-    *created = &provider->base;
-    return NULL;
+    return status;
 }
 
 static void release_provider(OrtEpFactory *factory, OrtEp *provider) {
     (void)factory;
-    free(provider);
+    struct session *session = (struct session *)provider;
+    tenon_end_notes(session->registry, session);
+    regions_free(session->pending);
+    free(session);
+}
+
+static OrtStatus *create_provider(OrtEpFactory *base, const OrtHardwareDevice *const *devices,
+                                  const OrtKeyValuePairs *const *metadata, size_t device_count,
+                                  const OrtSessionOptions *options, const OrtLogger *logger, OrtEp **created) {
+    (void)devices, (void)metadata, (void)device_count, (void)logger;
+    const struct factory *factory = (struct factory *)base;
+    struct session *session;
+    TRY(ALLOCATE(session, 1));
+    session->base = (OrtEp){OLDEST_API,
+                            .GetName = provider_name,
+                            .GetCapability = claim_nodes,
+                            .GetKernelRegistry = provider_kernels,
+                            .Compile = regions_compile,
+                            .ReleaseNodeComputeInfos = regions_release};
+    session->registry = factory->registry;
+    session->kernels = factory->kernels;
+    session->fuse = true;
+    session->nested_regions = factory->release >= FIRST_RELEASE_WITH_NESTED_REGIONS;
+    OrtStatus *status = read_options(session, options);
+    if (status) release_provider(base, &session->base);
+    else *created = &session->base;
+    return status;
 }
 
 /* ---- The factory ---- */
@@ -165,19 +136,6 @@ static OrtStatus *offer_cpu(OrtEpFactory *factory, const OrtHardwareDevice *cons
     return NULL;
 }
 
-/* A kernel takes any type: the plugin's infer decides. */
-static OrtStatus *add_kernel(OrtKernelRegistry *kernels, OrtKernelDefBuilder *builder, struct kernel_type *type) {
-    OrtKernelDef *definition;
-    TRY(ep_api->KernelDefBuilder_SetExecutionProvider(builder, PROVIDER_NAME));
-    TRY(ep_api->KernelDefBuilder_SetDomain(builder, type->op->domain));
-    TRY(ep_api->KernelDefBuilder_SetOperatorType(builder, type->op->type));
-    TRY(ep_api->KernelDefBuilder_SetSinceVersion(builder, 1, type->op->last_version));
-    TRY(ep_api->KernelDefBuilder_Build(builder, &definition));
-    OrtStatus *status = ep_api->KernelRegistry_AddKernel(kernels, definition, kernel_create, type);
-    ep_api->ReleaseKernelDef(definition);
-    return status;
-}
-
 static OrtStatus *open_registry(TenonRegistry **registry) {
     char message[512];
     const TenonContext context = {.size = TENON_CONTEXT_SIZE, .message = message, .message_bytes = sizeof message};
@@ -188,17 +146,9 @@ static OrtStatus *open_registry(TenonRegistry **registry) {
 
 static OrtStatus *add_kernels(struct factory *factory) {
     if (!shared_registry) TRY(open_registry(&factory->own_registry));
+    factory->registry = shared_registry ? shared_registry : factory->own_registry;
     TRY(ep_api->CreateKernelRegistry(&factory->kernels));
-    for (int i = 0; i < OPERATOR_COUNT; i++) {
-        OrtKernelDefBuilder *builder;
-        factory->types[i] =
-            (struct kernel_type){shared_registry ? shared_registry : factory->own_registry, operators[i]};
-        TRY(ep_api->CreateKernelDefBuilder(&builder));
-        OrtStatus *status = add_kernel(factory->kernels, builder, &factory->types[i]);
-        ep_api->ReleaseKernelDefBuilder(builder);
-        TRY(status);
-    }
-    return NULL;
+    return kernels_register(factory->kernels);
 }
 
 /* ---- What the library exports ---- */
@@ -235,6 +185,7 @@ EXPORT OrtStatus *CreateEpFactories(const char *registration_name, const OrtApiB
                                    .ReleaseEp = release_provider,
                                    .CreateDataTransfer = no_data_transfer,
                                    .IsStreamAware = is_stream_aware};
+    factory->release = strtol(api_base->GetVersionString() + strlen("1."), NULL, 10);
     OrtStatus *status = add_kernels(factory);
     if (status) {
         ReleaseEpFactory(&factory->base);

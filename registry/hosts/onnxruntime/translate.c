@@ -12,7 +12,7 @@ OrtStatus *status_from_tenon(TenonStatus status, const char *message) {
     }
 }
 
-static DLTensor *open_slot(struct slot *slot) {
+DLTensor *open_slot(struct slot *slot) {
     slot->tensor = (DLTensor){.device = {kDLCPU, 0}, .shape = slot->shape, .strides = slot->strides};
     return &slot->tensor;
 }
@@ -71,8 +71,8 @@ void add_text(struct request *request, const char *name, const char *text) {
     request->attrs[request->call.attr_count++] = (TenonAttr){name, TENON_ATTR_STRING, strlen(text), text};
 }
 
-OrtStatus *request_build(TenonRegistry *registry, const struct onnx_operator *op, const struct node *node,
-                         struct request *request) {
+OrtStatus *request_translate(const struct onnx_operator *op, const struct node *node, struct request *request) {
+    request->awaits_sizes = false;
     request->call = (TenonCall){
         .size = TENON_CALL_SIZE, .inputs = request->inputs, .outputs = request->outputs, .attrs = request->attrs};
     for (int i = 0; i < MAX_OUTPUTS; i++) {
@@ -80,8 +80,19 @@ OrtStatus *request_build(TenonRegistry *registry, const struct onnx_operator *op
         request->swapped[i] = 0;
         if (node->wanted[i]) request->call.output_count = i + 1;
     }
-    TRY(op->translate(node, request));
-    char message[256];
+    return op->translate(node, request);
+}
+
+OrtStatus *ask_operator(const TenonOperator *op, const TenonCall *call) {
+    char message[256] = "";
     const TenonContext context = {.size = TENON_CONTEXT_SIZE, .message = message, .message_bytes = sizeof message};
-    return status_from_tenon(tenon_infer(registry, op->name, &request->call, &context), message);
+    return status_from_tenon(op->infer(op, call, &context), message);
+}
+
+OrtStatus *allocate_output(OrtKernelContext *host, size_t index, DLTensor *tensor) {
+    OrtValue *value;
+    TRY(ort->KernelContext_GetOutput(host, index, tensor->shape, tensor->ndim, &value));
+    TRY(ort->GetTensorMutableData(value, &tensor->data));
+    set_dense_strides(tensor);
+    return NULL;
 }

@@ -19,6 +19,7 @@ struct request {
     struct slot input_slots[MAX_ARGS], output_slots[MAX_OUTPUTS];
     int64_t ints[MAX_ATTRS][5];
     double real;
+    bool awaits_sizes;        /* Some attribute will change once the input's sizes are known. */
     int swapped[MAX_OUTPUTS]; /* If not 0: ONNX has this axis of the output before the one that precedes it. */
 };
 
@@ -37,9 +38,19 @@ struct onnx_operator {
 
 extern const struct onnx_operator onnx_conv_transpose, onnx_max_pool, onnx_max_unpool, onnx_lstm, onnx_projected_lstm;
 
-/* Builds the call and infers its outputs. Their data is still to be given. */
-OrtStatus *request_build(TenonRegistry *registry, const struct onnx_operator *op, const struct node *node,
-                         struct request *request);
+/* These run only inside a region. */
+extern const struct onnx_operator onnx_conv, onnx_average_pool;
+
+/* Builds the call, whose outputs are still to be inferred. */
+OrtStatus *request_translate(const struct onnx_operator *op, const struct node *node, struct request *request);
+
+/* Infers a call's outputs while nodes are chosen. Unlike tenon_infer, it adds no refusal to the statistics. */
+OrtStatus *ask_operator(const TenonOperator *op, const TenonCall *call);
+
+/* Has ONNX Runtime allocate a node's output in the shape of `tensor`, which becomes a view of it. */
+OrtStatus *allocate_output(OrtKernelContext *host, size_t index, DLTensor *tensor);
+
+DLTensor *open_slot(struct slot *slot);
 
 OrtStatus *status_from_tenon(TenonStatus status, const char *message);
 

@@ -1,4 +1,4 @@
-/* ConvTranspose, MaxPool and MaxUnpool, which share their attributes. Padding is placed as ONNX Runtime does. */
+/* Convolutions and pools, which share their attributes. Padding is placed as ONNX Runtime does. */
 #include "registry/hosts/onnxruntime/translate.h"
 
 #include <inttypes.h>
@@ -71,40 +71,61 @@ static void add_windows(struct request *request, const struct windows *w) {
     add_ints(request, "padding_end", w->rank, w->pad_end);
 }
 
-/* ---- ConvTranspose ---- */
+/* ---- Conv and ConvTranspose ---- */
 
-/* Crops an axis to `size`, or to stride x input under SAME. Only an explicit size may add cells, at the end. */
-static void fit_output(struct windows *w, int axis, int64_t extra, const int64_t *size) {
+static OrtStatus *read_convolution(const struct node *node, struct request *request, struct windows *w) {
+    TRY(read_windows(node, request, w));
+    TRY(add_input(request, "W", &node->inputs[W], w->rank + 2));
+    const int64_t *taps = last_input(request)->shape + 2;
+    for (int a = 0; a < w->rank; a++) {
+        if (taps[a] == TENON_UNKNOWN) continue;
+        if (w->kernel[a] != TENON_UNKNOWN && w->kernel[a] != taps[a])
+            return REFUSE("kernel_shape holds %" PRId64 " where W has %" PRId64 "; they must be equal", w->kernel[a],
+                          taps[a]);
+        w->kernel[a] = taps[a];
+    }
+    add_ints(request, "dilation", w->rank, w->dilation);
+    add_int(request, "groups", node->attributes[GROUP].ints[0]);
+    return add_input(request, "B", &node->inputs[B], 1);
+}
+
+static OrtStatus *translate_conv(const struct node *node, struct request *request) {
+    struct windows w = {0};
+    TRY(read_convolution(node, request, &w));
+    for (int a = 0; a < w.rank; a++)
+        if (w.pad[a] < 0 || w.pad_end[a] < 0) return REFUSE("pads holds a negative number");
+    if (w.auto_pad < SAME_UPPER) {
+        add_windows(request, &w);
+    } else {
+        add_ints(request, "stride", w.rank, w.stride);
+        add_text(request, "auto_pad", w.auto_pad == SAME_UPPER ? "same_upper" : "same_lower");
+    }
+    return NULL;
+}
+
+/* Crops an axis to `size`, or to stride x input under SAME. Only an explicit size may add cells, at the end.
+ * Returns false if that takes sizes that are not known yet. */
+static bool fit_output(struct windows *w, int axis, int64_t extra, const int64_t *size) {
     w->pad[axis] = w->pad_end[axis] = 0;
-    if (w->in[axis] == TENON_UNKNOWN || w->kernel[axis] == TENON_UNKNOWN) return;
-    const __int128 in = w->in[axis], kernel = w->kernel[axis];
+    if ((size && w->in[axis] == TENON_UNKNOWN) || w->kernel[axis] == TENON_UNKNOWN) return false;
+    const __int128 in = size ? w->in[axis] : 1, kernel = w->kernel[axis];
     const __int128 full = (in - 1) * w->stride[axis] + (kernel - 1) * w->dilation[axis] + 1 + extra;
     share_padding(w, axis, full - (size ? *size : in * w->stride[axis]));
     if (size && full < *size) w->pad_end[axis] = (int64_t)(full - *size);
+    return true;
 }
 
 static OrtStatus *translate_conv_transpose(const struct node *node, struct request *request) {
     struct windows w = {0};
-    TRY(read_windows(node, request, &w));
-    TRY(add_input(request, "W", &node->inputs[W], w.rank + 2));
-    const int64_t *taps = last_input(request)->shape + 2;
-    TRY(add_input(request, "B", &node->inputs[B], 1));
-
+    TRY(read_convolution(node, request, &w));
     const int sizes = attribute_ints(node, OUTPUT_SHAPE), skipped = sizes == w.rank + 2 ? 2 : 0;
     int64_t extra[3], size[5];
     TRY(read_list(node, OUTPUT_PADDING, w.rank, 0, extra));
     TRY(read_list(node, OUTPUT_SHAPE, w.rank + skipped, 0, size));
-    for (int a = 0; a < w.rank; a++) {
-        if (w.kernel[a] != TENON_UNKNOWN && taps[a] != TENON_UNKNOWN && w.kernel[a] != taps[a])
-            return REFUSE("kernel_shape holds %" PRId64 " where W has %" PRId64 "; they must be equal", w.kernel[a],
-                          taps[a]);
-        w.kernel[a] = taps[a];
-        if (sizes || w.auto_pad >= SAME_UPPER) fit_output(&w, a, extra[a], sizes ? &size[skipped + a] : NULL);
-    }
+    for (int a = 0; a < w.rank && (sizes || w.auto_pad >= SAME_UPPER); a++)
+        if (!fit_output(&w, a, extra[a], sizes ? &size[skipped + a] : NULL)) request->awaits_sizes = true;
     add_windows(request, &w);
-    add_ints(request, "dilation", w.rank, w.dilation);
     add_ints(request, "output_padding", w.rank, extra);
-    add_int(request, "groups", node->attributes[GROUP].ints[0]);
     return NULL;
 }
 
@@ -125,28 +146,42 @@ static bool conv_transpose_is_tiny(const struct node *node) {
     return nanoseconds < 4000;
 }
 
-/* ---- MaxPool and MaxUnpool ---- */
+/* ---- Pools ---- */
 
 static void add_pool_windows(struct request *request, const struct windows *w) {
     add_windows(request, w);
     add_ints(request, "kernel", w->rank, w->kernel);
-    add_text(request, "index_scope", "tensor");
+}
+
+static OrtStatus *translate_pool(const struct node *node, struct request *request, struct windows *w) {
+    TRY(read_windows(node, request, w));
+    for (int a = 0; a < w->rank && w->auto_pad >= SAME_UPPER; a++) {
+        if (w->dilation[a] != 1 || w->stride[a] < 1 || w->stride[a] > w->kernel[a])
+            return REFUSE("ONNX and ONNX Runtime differ on SAME padding of windows that leave gaps");
+        /* The last window starts at the last multiple of the stride. */
+        if (w->in[a] > 0 || w->stride[a] == 1) share_padding(w, a, w->kernel[a] - 1 - (w->in[a] - 1) % w->stride[a]);
+        else request->awaits_sizes = true;
+    }
+    add_pool_windows(request, w);
+    add_int(request, "ceil_mode", node->attributes[CEIL_MODE].ints[0]);
+    return NULL;
+}
+
+static OrtStatus *translate_average_pool(const struct node *node, struct request *request) {
+    struct windows w = {0};
+    TRY(translate_pool(node, request, &w));
+    for (int a = 0; a < w.rank; a++)
+        if (w.dilation[a] != 1) return REFUSE("dilations is not 1");
+    add_int(request, "count_include_pad", node->attributes[COUNT_INCLUDE_PAD].ints[0]);
+    return NULL;
 }
 
 static OrtStatus *translate_max_pool(const struct node *node, struct request *request) {
-    if (!node->wanted[INDICES]) return REFUSE("without Indices, ONNX Runtime pools in the layout of its convolutions");
-    if (node->attributes[STORAGE_ORDER].ints[0]) return REFUSE("storage_order is not 0");
+    if (node->attributes[STORAGE_ORDER].ints[0] && node->wanted[INDICES]) return REFUSE("storage_order is not 0");
     struct windows w = {0};
-    TRY(read_windows(node, request, &w));
-    for (int a = 0; a < w.rank && w.auto_pad >= SAME_UPPER; a++) {
-        if (w.dilation[a] != 1 || w.stride[a] < 1 || w.stride[a] > w.kernel[a])
-            return REFUSE("ONNX and ONNX Runtime differ on SAME padding of windows that leave gaps");
-        /* The last window starts at the last multiple of the stride. */
-        if (w.in[a] > 0) share_padding(&w, a, w.kernel[a] - 1 - (w.in[a] - 1) % w.stride[a]);
-    }
-    add_pool_windows(request, &w);
+    TRY(translate_pool(node, request, &w));
     add_ints(request, "dilation", w.rank, w.dilation);
-    add_int(request, "ceil_mode", node->attributes[CEIL_MODE].ints[0]);
+    add_text(request, "index_scope", "tensor");
     return NULL;
 }
 
@@ -155,6 +190,7 @@ static OrtStatus *translate_max_unpool(const struct node *node, struct request *
     TRY(read_windows(node, request, &w));
     TRY(add_input(request, "I", &node->inputs[INDICES], w.rank + 2));
     add_pool_windows(request, &w);
+    add_text(request, "index_scope", "tensor");
     const struct tensor *shape = &node->inputs[UNPOOLED_SHAPE];
     if (!shape->present || shape->ndim == TENON_UNKNOWN) return NULL;
     if (shape->ndim != 1 || (shape->shape[0] != TENON_UNKNOWN && shape->shape[0] != w.rank + 2))
@@ -163,6 +199,8 @@ static OrtStatus *translate_max_unpool(const struct node *node, struct request *
     return NULL;
 }
 
+const struct onnx_operator onnx_conv = {"", "Conv", .translate = translate_conv};
+const struct onnx_operator onnx_average_pool = {"", "AveragePool", .translate = translate_average_pool};
 const struct onnx_operator onnx_conv_transpose = {
     "", "ConvTranspose", 22, "conv_transpose", 1 << W, translate_conv_transpose, .is_tiny = conv_transpose_is_tiny};
 const struct onnx_operator onnx_max_pool = {"", "MaxPool", 22, "max_pool", 0, .translate = translate_max_pool};

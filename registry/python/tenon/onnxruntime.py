@@ -7,6 +7,7 @@ from typing import Any
 
 import onnxruntime as ort
 from onnxruntime.capi.onnxruntime_inference_collection import check_and_normalize_provider_args
+from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
 from tenon import _core
 
@@ -92,12 +93,20 @@ def _wrap_creation() -> None:
     def create_with_tenon(session: Any, providers: Any, provider_options: Any, *rest: Any) -> None:
         if _wants_tenon(session, providers):
             chosen = _with_tenon(providers, provider_options)
+            if session._sess_options and session._sess_options.optimized_model_filepath:
+                chosen[NAME].setdefault("regions", "0")  # ONNX Runtime cannot save fused nodes.
             providers, provider_options = list(chosen), list(chosen.values())
             if _RELEASE == (1, 24):
                 session._sess_options = session._sess_options or ort.SessionOptions()
                 _add_to_options(session._sess_options, chosen)
                 providers = provider_options = None
-        create(session, providers, provider_options, *rest)
+        try:
+            create(session, providers, provider_options, *rest)
+        except RuntimeError as error:  # ONNX Runtime would print this type, and go on without Tenon.
+            _, is_wrong_option, rest_of_message = str(error).partition(f"INVALID_ARGUMENT : {NAME}")
+            if is_wrong_option:
+                raise InvalidArgument(NAME + rest_of_message.rstrip()) from None
+            raise
 
     ort.InferenceSession._create_inference_session = create_with_tenon
 
