@@ -117,7 +117,7 @@ static bool is_taken(bool fuse, bool run) {
     const bool taken = succeeded(&problem, problem_infer(&problem));
     if (taken && run && is_small(&problem)) {
         REQUIRE(problem_allocate(&problem, (struct problem_memory){BEFORE_GUARD, .awkward = !fuse}) == TENON_OK);
-        exercise(&problem, (struct host){TASKS_REVERSED, 3});
+        exercise(&problem, (struct host){TASKS_REVERSED, 3, .zeroed = false});
     }
     problem_free(&problem);
     return taken;
