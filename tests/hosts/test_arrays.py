@@ -43,9 +43,7 @@ def misaligned(x):
 
 
 def from_jax(x):
-    import jax.numpy as jnp
-
-    return jnp.asarray(x)
+    return pytest.importorskip("jax.numpy").asarray(x)  # The oldest PyTorch's environment has none.
 
 
 X, W, B = rand(2, 6, 5, 4), rand(6, 5, 3, 3), rand(10)
