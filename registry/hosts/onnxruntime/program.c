@@ -147,13 +147,20 @@ void call_close(struct program_call *call) {
 OrtStatus *call_bind(struct program_call *call, const struct program *program, const struct port *port,
                      const struct tensor *tensor) {
     if (port->role != GIVEN) {
-        describe(&call->slots[port - program->ports].tensor, tensor, 0);
+        DLTensor *view = &call->slots[port - program->ports].tensor;
+        if (view->ndim != tensor->ndim || memcmp(view->shape, tensor->shape, tensor->ndim * sizeof(int64_t)) != 0)
+            call->is_inferred = false;
+        describe(view, tensor, 0);
         return NULL;
     }
     const double count = tensor_elements(&port->tensor);
     if (tensor_elements(tensor) != count)
         return REFUSE("%s has %.0f elements, but the model says %.0f", port->name, tensor_elements(tensor), count);
-    for (int64_t i = 0; i < (int64_t)count; i++) call->given[port->position + i] = tensor_element(tensor, i);
+    double *given = call->given + port->position;
+    for (int64_t i = 0; i < (int64_t)count; i++) {
+        if (given[i] != tensor_element(tensor, i)) call->is_inferred = false;
+        given[i] = tensor_element(tensor, i);
+    }
     call->call.attr_count = 3;
     return NULL;
 }

@@ -40,6 +40,7 @@ struct program_call {
     int64_t fuse;
     struct slot *slots; /* one for each port */
     double *given;
+    bool is_inferred; /* The outputs have the shapes that follow from what is bound. */
 };
 
 /* Opens a call with each port as it is known before a run, and with `rank` axes where not even those are. It is to be

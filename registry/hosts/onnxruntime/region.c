@@ -11,6 +11,7 @@ struct region {
     struct session *session;
     struct program program;
     TenonLayer *layer;
+    struct program_call *_Atomic idle; /* The last run's call, which spares the next its infer if no size changes. */
 };
 
 static bool is_fed(const struct region *region, const struct port *port) {
@@ -22,7 +23,6 @@ static bool is_fed(const struct region *region, const struct port *port) {
 static OrtStatus *run(const struct region *region, OrtKernelContext *host, struct program_call *call) {
     const struct program *program = &region->program;
     struct session *session = region->session;
-    TRY(call_open(call, program, 0, session->fuse));
     EACH_PORT (program, port) {
         if (!is_fed(region, port)) continue;
         const OrtValue *value;
@@ -33,7 +33,9 @@ static OrtStatus *run(const struct region *region, OrtKernelContext *host, struc
     }
     char message[MESSAGE_BYTES];
     const TenonContext context = pool_context(&session->pool, host, message);
-    TRY(status_from_tenon(tenon_infer(session->registry, "graph", &call->call, &context), message));
+    if (!call->is_inferred)
+        TRY(status_from_tenon(tenon_infer(session->registry, "graph", &call->call, &context), message));
+    call->is_inferred = true;
     EACH_PORT (program, port)
         if (port->role == OUTPUT) TRY(allocate_output(host, port->index, call->call.outputs[port->position].tensor));
     return status_from_tenon(region->layer ? tenon_layer_run(region->layer, &call->call, &context)
@@ -41,11 +43,22 @@ static OrtStatus *run(const struct region *region, OrtKernelContext *host, struc
                              message);
 }
 
+static void discard(struct program_call *call) {
+    if (call) call_close(call);
+    free(call);
+}
+
 static OrtStatus *compute(OrtNodeComputeInfo *base, void *state, OrtKernelContext *host) {
     (void)state;
-    struct program_call call;
-    OrtStatus *status = run((const struct region *)base, host, &call);
-    call_close(&call);
+    struct region *region = (struct region *)base;
+    struct program_call *call = atomic_exchange(&region->idle, NULL);
+    OrtStatus *status = NULL;
+    if (!call) {
+        TRY(ALLOCATE(call, 1));
+        status = call_open(call, &region->program, 0, region->session->fuse);
+    }
+    if (!status) status = run(region, host, call);
+    discard(status ? call : atomic_exchange(&region->idle, call));
     return status;
 }
 
@@ -96,6 +109,7 @@ OrtStatus *region_create(struct session *session, struct program *program) {
 void regions_free(struct region *first) {
     for (struct region *region = first, *next; region; region = next) {
         next = region->next;
+        discard(region->idle);
         tenon_layer_destroy(region->layer);
         program_free(&region->program);
         free(region);
