@@ -1,5 +1,6 @@
 """`tenon compare`: the inputs, the two sessions and the profile of an ONNX model."""
 
+import itertools
 import json
 import re
 import statistics
@@ -149,10 +150,13 @@ def _layers(model: Path, feeds: Feeds, threads: int | None) -> list[Layer]:
         """Reasons are kept by the type of node, and ONNX Runtime renames the types that it fuses."""
         return "; or ".join(reasons[kind.removeprefix("Fused")][:2]) or "Tenon has no such operator"
 
-    return [
-        Layer(name, kind, statistics.median(ms[1:]), "" if provider == tenon.onnxruntime.NAME else left_because(kind))
-        for (name, kind, provider), ms in passes.items()
-    ]
+    layers, regions = [], itertools.count(1)
+    for (name, kind, provider), ms in passes.items():
+        ours = provider == tenon.onnxruntime.NAME
+        if ours and kind.startswith(provider):  # ONNX Runtime names a fused region by a hash.
+            name, kind = f"region {next(regions)}", "graph"
+        layers.append(Layer(name, kind, statistics.median(ms[1:]), "" if ours else left_because(kind)))
+    return layers
 
 
 def compare_model(
