@@ -13,7 +13,7 @@ import tenon
 from torch_support import assert_like_stock, assert_same, enabled, with_gradients
 
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
-FORWARD = ["conv_transpose", "max_pool", "max_unpool"]
+FORWARD = ["conv", "conv_transpose", "max_pool", "max_unpool"]
 BACKWARD = [f"{name}_backward" for name in FORWARD]
 
 
@@ -67,7 +67,7 @@ def test_modes(model, x):
 def test_transforms(model, x):
     xs = torch.stack([x, -x]).detach()
     assert_like_stock(lambda: torch.vmap(model)(xs), ran=["conv_transpose", "max_pool"])
-    assert_like_stock(lambda: torch.vmap(torch.func.grad(lambda x: model(x).square().sum()))(xs), ran=BACKWARD[:1])
+    assert_like_stock(lambda: torch.vmap(torch.func.grad(lambda x: model(x).square().sum()))(xs), ran=BACKWARD[:2])
     assert_like_stock(lambda: torch.func.jvp(model, (xs[0],), (xs[1],)), ran=FORWARD)
 
 
@@ -89,7 +89,7 @@ def test_inductor_trains(model, x):
     with enabled():
         actual = with_gradients(torch.compile(model, fullgraph=True)(x), model.parameters())
     assert_same(actual, expected, strides=False)
-    assert {"conv_transpose", "conv_transpose_backward"} <= set(tenon.stats())
+    assert {*FORWARD[:2], *BACKWARD[:2]} <= set(tenon.stats())
 
 
 @pytest.mark.filterwarnings("error:Dynamo does not know")
@@ -139,7 +139,7 @@ def test_training_follows_stock(model):
     expected = train(copy.deepcopy(model), batches)
     with enabled():
         losses = train(model, batches)
-    assert tenon.stats() == {name: 400 if "conv" in name else 200 for name in FORWARD + BACKWARD}
+    assert tenon.stats() == {name: 400 if "transpose" in name else 200 for name in FORWARD + BACKWARD}
     assert losses[-10:].mean() < 0.25 * losses[0]
     torch.testing.assert_close(losses[:10], expected[:10], rtol=1e-4, atol=0)
     # Once rounding picks another maximum in some window, the two runs drift a little.

@@ -76,8 +76,6 @@ def test_random_pools_and_unpools(rank):
 
 X, W, INDICES = torch.ones(1, 2, 4, 4), torch.ones(2, 2, 3, 3), torch.zeros(1, 2, 4, 4, dtype=torch.int64)
 BAD_CALLS = {
-    "ordinary convolution of booleans": lambda: F.conv2d(X.bool(), W.bool()),
-    "ordinary convolution's channels": lambda: F.conv2d(X, W[:, :1]),
     "booleans": lambda: F.conv_transpose2d(X.bool(), W.bool()),
     "bytes": lambda: F.conv_transpose2d(X.char(), W.char()),
     "channels": lambda: F.conv_transpose2d(X, W[:1]),
@@ -111,14 +109,14 @@ def test_a_bias_of_another_dtype_fares_as_on_stock():
     assert_like_stock(lambda: F.conv_transpose2d(X.bfloat16(), W.bfloat16(), torch.ones(2)), may_raise=True)
 
 
-def test_other_operators_stay_stock_to_the_bit():
-    x, weight = torch.randn(2, 4, 6, 6, requires_grad=True), torch.randn(4, 4, 3, 3, requires_grad=True)
+def test_other_gathers_are_left_alone():
+    x = torch.randn(2, 4, 6, 6, requires_grad=True)
     index = torch.randint(6, (2, 4, 3))
 
     def run():
         F.max_unpool2d(X, INDICES, 2)
         tenon.reset_stats()
-        return with_gradients(F.conv2d(x, weight).flatten(2).gather(-1, index), [x, weight])
+        return with_gradients(x.flatten(2).gather(-1, index), [x])
 
     assert_like_stock(run, tolerance=0)
     assert tenon.stats() == {}
@@ -129,6 +127,7 @@ def test_other_operators_stay_stock_to_the_bit():
     ("call", "reason"),
     [
         (lambda: F.conv_transpose2d(X.double(), W.double()), "f64"),
+        (lambda: F.conv2d(X.double(), W.double()), "f64"),
         (lambda: F.conv_transpose2d(X[:0], W), "empty"),
         (lambda: F.max_pool2d(X.byte().to(memory_format=torch.channels_last), 2, return_indices=True), "u8"),
         (lambda: F.max_pool3d(X.byte()[None], 2), "u8"),
@@ -153,8 +152,9 @@ def test_lazy_tensors_keep_their_values():
 
 
 @pytest.mark.parametrize("onednn", [True, False])
-def test_3d_layout_follows_the_backend_that_stock_would_use(onednn, monkeypatch):
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", onednn)
+def test_3d_layout_follows_the_backend_that_stock_would_use(onednn, request):
+    torch._C._set_mkldnn_enabled(onednn)
+    request.addfinalizer(lambda: torch._C._set_mkldnn_enabled(True))
     layer = nn.ConvTranspose3d(4, 4, 2, 2)
     for shape in [(1, 4, 2, 2, 2), (2, 4, 2, 2, 2)]:
         x = torch.randn(shape).to(memory_format=torch.channels_last_3d)

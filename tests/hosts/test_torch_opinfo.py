@@ -9,7 +9,9 @@ import tenon
 from torch_support import assert_like_stock, assert_same, enabled, with_gradients
 
 OPERATORS = {
-    f"nn.functional.{name}{rank}d": name for name in ("conv_transpose", "max_pool", "max_unpool") for rank in (1, 2, 3)
+    f"nn.functional.{name}{rank}d": name
+    for name in ("conv", "conv_transpose", "max_pool", "max_unpool")
+    for rank in (1, 2, 3)
 }
 INFOS = [info for info in op_db if info.name in OPERATORS]
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")

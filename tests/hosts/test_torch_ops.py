@@ -20,6 +20,9 @@ ACTIVATIONS = {
     ("sigmoid", None): torch.sigmoid,
     ("tanh", None): torch.tanh,
     ("gelu", None): F.gelu,
+    ("elu", None): F.elu,
+    ("elu", 0.5): lambda y: F.elu(y, 0.5),
+    ("silu", None): F.silu,
 }
 
 
@@ -50,6 +53,31 @@ def test_fused_conv_transpose(activation, alpha):
     y = ops.conv_transpose(x, weight, bias, **geometry, residual=residual, activation=activation, alpha=alpha)
     assert y.is_contiguous(memory_format=torch.channels_last)
     assert_same(with_gradients(y, tensors), with_gradients(expected, tensors), strides=False)
+
+
+@pytest.mark.parametrize(("activation", "alpha"), ACTIVATIONS)
+def test_fused_input_activation(activation, alpha):
+    tensors = x, weight = rand(2, 4, 9), rand(4, 4, 3)
+    for ours, stock in [(ops.conv, F.conv1d), (ops.conv_transpose, F.conv_transpose1d)]:
+        expected = F.gelu(stock(ACTIVATIONS[activation, alpha](x), weight))
+        y = ours(x, weight, activation="gelu", input_activation=activation, input_alpha=alpha)
+        assert_same(with_gradients(y, tensors), with_gradients(expected, tensors))
+
+
+@pytest.mark.parametrize("mode", ["zeros", "reflect", "replicate", "circular"])
+def test_conv_to_the_second_order(mode):
+    tensors = x, weight, bias, residual = rand(2, 4, 6, 7, last=True), rand(6, 2, 3, 2), rand(6), rand(2, 6, 3, 4)
+
+    def penalty(y):
+        grads = torch.autograd.grad(y.square().sum(), tensors, create_graph=True)
+        return y, grads, torch.autograd.grad(sum(grad.square().sum() for grad in grads), tensors)
+
+    padded = F.pad(F.silu(x), (0, 2, 1, 0), mode.replace("zeros", "constant"))
+    expected = F.elu(F.conv2d(padded, weight, bias, 2, 0, (1, 2), 2) + residual)
+    y = ops.conv(x, weight, bias, 2, (1, 0), (1, 2), 2, (0, 2), mode, residual, "elu", input_activation="silu")
+    assert y.is_contiguous(memory_format=torch.channels_last)
+    assert_same(penalty(y), penalty(expected), strides=False)
+    assert "conv_backward" in tenon.stats()
 
 
 def test_3d_unpool_keeps_channels_last():
@@ -84,6 +112,7 @@ def test_lstm():
 @pytest.mark.parametrize(
     ("name", "args"),
     [
+        ("conv", lambda: (rand(2, 4, 5, 6, last=True), rand(6, 2, 3, 3), rand(6), 2, 1, 1, 2, [0, 2], "reflect")),
         ("conv_transpose", lambda: (rand(2, 4, 5), rand(4, 3, 3))),
         (
             "conv_transpose",

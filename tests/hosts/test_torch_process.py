@@ -68,7 +68,7 @@ def test_a_signal_handler_s_exception_arrives(make, error):
     ],
 )
 def test_other_threads_run_during_a_declined_call(call):
-    """The other thread gets the GIL only when this one lets go of it, and looks whether the call was declined by then."""
+    """The other thread gets the GIL only when this one lets go of it, and looks if a call is declined by then."""
     inside, seen = True, []
 
     def watch():

@@ -36,6 +36,7 @@ class PoolAndUnpool(nn.Module):
 
 
 LAYERS = {
+    "conv": (lambda: nn.Conv2d(4, 4, 3, padding="same"), (2, 4, 6, 6)),
     "conv_transpose": (lambda: nn.ConvTranspose1d(4, 4, 3, padding=1), (2, 4, 6)),
     "normed": (lambda: tenon.torch.freeze(nn.utils.weight_norm(nn.ConvTranspose1d(4, 4, 1))), (2, 4, 6)),
     "pool": (PoolAndUnpool, (2, 3, 4, 4)),

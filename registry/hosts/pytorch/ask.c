@@ -37,8 +37,8 @@ static bool answer(PyGILState_STATE gil, PyObject *object, bool yes) {
 static bool is_plumbing(PyObject *frame) {
     PyObject *globals = PyObject_GetAttrString(frame, "f_globals");
     PyObject *name = globals ? PyDict_GetItemString(globals, "__name__") : NULL;
-    const bool plumbing =
-        starts_with(name, "tenon.") || starts_with(name, "torch._") || starts_with(name, "torch.utils.");
+    const bool plumbing = starts_with(name, "tenon.") || starts_with(name, "torch._") ||
+                          starts_with(name, "torch.utils.") || starts_with(name, "torch.autograd.");
     Py_XDECREF(globals);
     return plumbing;
 }

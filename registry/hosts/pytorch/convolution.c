@@ -17,14 +17,18 @@ static bool read_geometry(struct hook_call *call, int first) {
     for (size_t i = 1; i < call->input_count; i++)
         if (!same_dtype(call->inputs[i].dl.dtype, call->inputs[0].dl.dtype))
             return hook_decline(call, "the tensors differ in dtype");
+    const bool transposed = args[TRANSPOSED].values[0];
+    const struct argument *extra = &args[OUTPUT_PADDING];
     for (int axis = 0; axis < 3; axis++) {
-        const int64_t extra = axis_value(&args[OUTPUT_PADDING], axis);
-        if (extra >= axis_value(&args[STRIDE], axis) && extra >= axis_value(&args[DILATION], axis))
+        const int64_t cells = axis_value(extra, axis);
+        if (cells >= axis_value(&args[STRIDE], axis) && cells >= axis_value(&args[DILATION], axis))
             return hook_decline(call, "output_padding is below neither the stride nor the dilation");
+        if (cells < 0 || (extra->count != 1 && extra->count != call->inputs[0].dl.ndim - 2))
+            return hook_decline(call, "output_padding is negative or has the wrong length");
     }
     return hook_attr(call, "stride", first + STRIDE, 1) && hook_attr(call, "padding", first + PADDING, 0) &&
-           hook_attr(call, "dilation", first + DILATION, 1) &&
-           hook_attr(call, "output_padding", first + OUTPUT_PADDING, 0) && hook_attr(call, "groups", first + GROUPS, 1);
+           hook_attr(call, "dilation", first + DILATION, 1) && hook_attr(call, "groups", first + GROUPS, 1) &&
+           (!transposed || hook_attr(call, "output_padding", first + OUTPUT_PADDING, 0));
 }
 
 /* Stock runs 1D as 2D with a height of 1. */
@@ -46,6 +50,7 @@ static bool stock_is_channels_last(const struct hook_call *call, int x_arg) {
 }
 
 static bool is_training(const struct hook_call *call) {
+    if (hook_scope == SCOPE_TRAINING) return true;
     if (!shim.grad_mode_is_enabled()) return false;
     const DLTensor *weight = &call->inputs[WEIGHT].dl;
     int64_t elements = 1;
@@ -54,8 +59,9 @@ static bool is_training(const struct hook_call *call) {
 }
 
 static bool take_forward(struct hook_call *call) {
-    if (!call->args[GEOMETRY + TRANSPOSED].values[0] || !hook_input(call, X) || !hook_input(call, WEIGHT) ||
-        (call->args[BIAS].tensor && !hook_input(call, BIAS)) || !read_geometry(call, GEOMETRY))
+    if (call->args[GEOMETRY + TRANSPOSED].values[0]) call->op = "conv_transpose";
+    if (!hook_input(call, X) || !hook_input(call, WEIGHT) || (call->args[BIAS].tensor && !hook_input(call, BIAS)) ||
+        !read_geometry(call, GEOMETRY))
         return false;
     hook_output(call, true, stock_is_channels_last(call, X));
     return hook_run(call, is_training(call) ? TENON_RUN_WEIGHTS_CHANGE : 0);
@@ -63,9 +69,8 @@ static bool take_forward(struct hook_call *call) {
 
 static bool take_backward(struct hook_call *call) {
     const int64_t *wanted = call->args[BACK_MASK].values;
-    if (!call->args[BACK_GEOMETRY + TRANSPOSED].values[0] || !hook_input(call, BACK_DY) || !hook_input(call, BACK_X) ||
-        !hook_input(call, BACK_WEIGHT))
-        return false;
+    if (call->args[BACK_GEOMETRY + TRANSPOSED].values[0]) call->op = "conv_transpose_backward";
+    if (!hook_input(call, BACK_DY) || !hook_input(call, BACK_X) || !hook_input(call, BACK_WEIGHT)) return false;
     if (wanted[1]) frozen_drop(call->inputs[BACK_WEIGHT].dl.data); /* An optimizer is about to change it. */
     if (!read_geometry(call, BACK_GEOMETRY)) return false;
     const bool channels_last = stock_is_channels_last(call, BACK_X);
@@ -85,6 +90,6 @@ static bool pass_backward(struct hook_call *call) {
                g[GROUPS].values[0], mask, 3, &call->results[0], &call->results[1], &call->results[2]) == 0;
 }
 
-DEFINE_HOOK(_convolution, .op = "conv_transpose", .signature = "TTtLLLiLiiiii", .results = 1, .take = take_forward);
-DEFINE_HOOK(convolution_backward, .op = "conv_transpose_backward", .signature = "TTTlLLLiLiL", .results = 3,
+DEFINE_HOOK(_convolution, .op = "conv", .signature = "TTtLLLiLiiiii", .results = 1, .take = take_forward);
+DEFINE_HOOK(convolution_backward, .op = "conv_backward", .signature = "TTTlLLLiLiL", .results = 3,
             .take = take_backward, .pass = pass_backward);

@@ -97,8 +97,9 @@ void hook_handle(const struct hook *hook, StableIValue *stack) {
     hook_begin(&call, hook);
     for (; hook->signature[call.arg_count]; call.arg_count++)
         unpack(&call.args[call.arg_count], hook->signature[call.arg_count], stack[call.arg_count]);
-    if (!hook_is_complete(&call) || !(hook->take(&call) || (hook->pass && hook->pass(&call))))
-        run_stock_through_python(&call);
+    const bool done =
+        hook_is_complete(&call) && ((hooks_are_active() && hook->take(&call)) || (hook->pass && hook->pass(&call)));
+    if (!done) run_stock_through_python(&call);
     for (int i = 0; i < hook->results; i++) {
         if (!call.results[i]) shim.new_uninitialized_tensor(&call.results[i]);
         stack[i] = (uintptr_t)call.results[i];

@@ -31,6 +31,7 @@ static PyObject *take(PyObject *module, PyObject *args) {
     struct hook *const *hook = hooks;
     while (*hook && strcmp((*hook)->name, name) != 0) hook++;
     if (!*hook) return PyErr_Format(PyExc_KeyError, "%s has no hook", name);
+    if (!hooks_are_active()) Py_RETURN_NONE;
 
     __attribute__((cleanup(hook_end))) struct hook_call call;
     hook_begin(&call, *hook);
@@ -54,6 +55,26 @@ static PyObject *hooked(PyObject *module, PyObject *unused) {
     return devices;
 }
 
+/* ---- Where the hooks take calls ---- */
+
+static PyObject *take_everywhere(PyObject *module, PyObject *on) {
+    (void)module;
+    hooks_everywhere = on == Py_True;
+    Py_RETURN_NONE;
+}
+
+static PyObject *swap_scope(PyObject *module, PyObject *scope) {
+    (void)module;
+    const enum scope before = hook_scope;
+    hook_scope = (enum scope)PyLong_AsLong(scope);
+    return PyErr_Occurred() ? NULL : PyLong_FromLong(before);
+}
+
+static PyObject *taking(PyObject *module, PyObject *unused) {
+    (void)module, (void)unused;
+    return PyBool_FromLong(hooks_are_active());
+}
+
 /* ---- The rest ---- */
 
 /* glibc keeps freed memory only up to twice the largest block that it has seen freed. Stock's large temporaries raise
@@ -75,6 +96,9 @@ PyMethodDef torch_functions[] = {
     {"install_hooks", hooks_install, METH_O, NULL},
     {"remove_hooks", hooks_remove, METH_NOARGS, NULL},
     {"hooked", hooked, METH_NOARGS, NULL},
+    {"take_everywhere", take_everywhere, METH_O, NULL},
+    {"swap_scope", swap_scope, METH_O, NULL},
+    {"taking", taking, METH_NOARGS, NULL},
     {"take", take, METH_VARARGS, NULL},
     {"keep_activations_warm", keep_activations_warm, METH_NOARGS, NULL},
     {"in_eval_mode", in_eval_mode, METH_NOARGS, NULL},

@@ -1,6 +1,9 @@
 /* What all hooks share: puts a plugin's call together from ATen's arguments, and runs it. */
 #include "registry/hosts/pytorch/hook.h"
 
+_Atomic bool hooks_everywhere;
+_Thread_local enum scope hook_scope;
+
 struct hook *const hooks[] = {
     &_convolution_hook,
     &convolution_backward_hook,

@@ -53,6 +53,18 @@ struct hook_call {
     size_t attr_count;
 };
 
+/* ---- Where the hooks take calls ---- */
+
+/* After enable(), everywhere. Otherwise only in a scope, which a thread enters with a function that torch.compile has
+ * given to Tenon's backend. */
+enum scope { SCOPE_NONE, SCOPE_COMPILED, SCOPE_TRAINING /* a compiled training step, which autograd does not see */ };
+extern _Atomic bool hooks_everywhere;
+extern _Thread_local enum scope hook_scope;
+
+static inline bool hooks_are_active(void) {
+    return hooks_everywhere || hook_scope != SCOPE_NONE;
+}
+
 /* ---- For the two ways of reaching a hook ---- */
 
 extern struct hook *const hooks[]; /* ends with NULL */

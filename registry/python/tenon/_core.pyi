@@ -68,6 +68,15 @@ def hooked() -> dict[str, bool]:
 def take(name: str, args: tuple[Any, ...], /) -> Any:
     """Offer a call of an ATen operator to its hook. Return the results, or None if Tenon declines."""
 
+def take_everywhere(on: bool, /) -> None:
+    """Let the hooks take calls also outside a scope."""
+
+def swap_scope(scope: int, /) -> int:
+    """Set this thread's `enum scope`, and return the one before."""
+
+def taking() -> bool:
+    """Tell whether the hooks take this thread's calls now."""
+
 def keep_activations_warm() -> None: ...
 def in_eval_mode() -> bool:
     """Tell whether the innermost caller outside PyTorch's and Tenon's plumbing is a module in eval mode."""

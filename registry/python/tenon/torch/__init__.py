@@ -1,6 +1,6 @@
-"""Runs PyTorch's transposed convolutions, LSTMs, max-pools and unpools in Tenon. Also defines torch.ops.tenon."""
+"""Runs PyTorch's convolutions, LSTMs, max-pools and unpools in Tenon. Also defines torch.ops.tenon."""
 
-from tenon.torch import _ops  # noqa: F401
+from tenon.torch import _conv_ops, _ops  # noqa: F401
 from tenon.torch._freeze import freeze, unfreeze
 from tenon.torch._hooks import disable, enable, is_enabled
 

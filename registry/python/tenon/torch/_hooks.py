@@ -17,7 +17,8 @@ from tenon.torch._eager import eager
 
 _lock = threading.Lock()
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
-_libraries: dict[str, torch.library.Library] = {}  # While enabled: the kernels in Python, by namespace.
+_libraries: dict[str, torch.library.Library] = {}  # The kernels in Python, by namespace.
+_users: set[str] = set()  # The kernels stay while they have one. A scope stays one for good.
 
 _FROZEN_BY_INDUCTOR = "Inductor's freezing has given this layer to oneDNN; compile with backend='tenon' instead"
 _OPAQUE = "the model keeps tensors in oneDNN's own layout, as after torch.jit.optimize_for_inference"
@@ -33,32 +34,55 @@ _BYPASSES = {
 
 def enable() -> None:
     """Run the operators that Tenon has in Tenon from now on, in every thread. What it declines runs as before."""
-    with _lock:
-        if _libraries:
-            return
-        _core.keep_activations_warm()
-        with _no_override_warning():
-            in_c = _core.install_hooks(_stock_kernels)
-        _libraries.update({namespace: torch.library.Library(namespace, "IMPL") for namespace in ("aten", "mkldnn")})
-        for name, on_gpu in () if in_c else _core.hooked().items():
-            _stand_before(name, _taker(name, on_gpu))
-        for name, why in _BYPASSES.items() if torch.backends.mkldnn.is_available() else ():
-            _stand_before(name, partial(_note_bypass, *why))
-        _lstm.install(_libraries["aten"])
+    _attach("enable")
+    _core.take_everywhere(True)
 
 
 def disable() -> None:
     """Give every operator back to PyTorch's own kernels."""
     with _lock:
-        _core.remove_hooks()
-        while _libraries:
-            _libraries.popitem()[1]._destroy()
+        _core.take_everywhere(False)
+        _users.discard("enable")
+        if not _users:
+            _core.remove_hooks()
+            while _libraries:
+                _libraries.popitem()[1]._destroy()
         _core.forget_hashed()
 
 
 def is_enabled() -> bool:
     """Tell whether `enable` is in force."""
-    return bool(_libraries)
+    return "enable" in _users
+
+
+class Scope:
+    """Within it, this thread's calls run in Tenon without `enable`. In training, weights are not cached."""
+
+    def __init__(self, training: bool = False) -> None:
+        self.scope = 2 if training else 1  # as `enum scope` has them
+
+    def __enter__(self) -> None:
+        if "scope" not in _users:
+            _attach("scope")
+        self.scope = _core.swap_scope(self.scope)
+
+    def __exit__(self, *_: object) -> None:
+        self.scope = _core.swap_scope(self.scope)
+
+
+def _attach(user: str) -> None:
+    with _lock:
+        if not _users:
+            _core.keep_activations_warm()
+            with _no_override_warning():
+                in_c = _core.install_hooks(_stock_kernels)
+            _libraries.update({namespace: torch.library.Library(namespace, "IMPL") for namespace in ("aten", "mkldnn")})
+            for name, on_gpu in () if in_c else _core.hooked().items():
+                _stand_before(name, _taker(name, on_gpu))
+            for name, why in _BYPASSES.items() if torch.backends.mkldnn.is_available() else ():
+                _stand_before(name, partial(_note_bypass, *why))
+            _lstm.install(_libraries["aten"])
+        _users.add(user)
 
 
 def _operator(name: str) -> Any:
@@ -121,5 +145,5 @@ def _taker(name: str, on_gpu: bool) -> Callable[[DispatchKey, Any], Any]:
 
 
 def _note_bypass(op: str, reason: str, key: DispatchKey, args: Any) -> None:
-    if key != DispatchKey.Meta:
+    if key != DispatchKey.Meta and _core.taking():
         _core.note_declined(op, reason)

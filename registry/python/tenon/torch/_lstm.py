@@ -284,6 +284,8 @@ def _pass_on(op: Any, keys: DispatchKeySet, args: tuple[Any, ...]) -> Any:
 def _hook(op: Any, take: Callable[..., Any]) -> Callable[..., Any]:
     @eager
     def kernel(keys: DispatchKeySet, *args: Any) -> Any:
+        if not _core.taking():
+            return _pass_on(op, keys, args)
         try:
             if keys.raw_repr() & _SPECIAL or forward_ad._current_level >= 0 or torch._C._is_tracing():
                 raise _Declined("the call is being traced or transformed, or a tensor is not a plain one on the CPU")
