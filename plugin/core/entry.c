@@ -4,24 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { ALIGNMENT = 64 };
-
-struct allocation {
-    struct allocation *next;
-    max_align_t data[];
-};
-
-void *call_allocate(struct call *call, size_t bytes) {
-    struct call *owner = call->nesting.parent ? call->nesting.parent : call;
-    struct allocation *allocation = calloc(1, sizeof *allocation + bytes);
-    if (!allocation) {
-        call_fail(call, TENON_NO_MEMORY, "cannot allocate %zu bytes for the record of a call", bytes);
-        return NULL;
-    }
-    allocation->next = owner->allocations;
-    owner->allocations = allocation;
-    return allocation->data;
-}
+enum { ALIGNMENT = 64, NESTED_MESSAGE_BYTES = 512 };
 
 static const struct op *op_of(const struct call *call) {
     return (const struct op *)call->op;
@@ -64,10 +47,7 @@ static bool begin(struct call *call, TenonCall *own, const TenonCall *given, con
 }
 
 static TenonStatus finish(struct call *call) {
-    for (struct allocation *allocation = call->allocations, *next; allocation; allocation = next) {
-        next = allocation->next;
-        free(allocation);
-    }
+    release_memory(call);
     free(call->in);
     return call->status;
 }
@@ -184,27 +164,33 @@ TenonStatus op_run(const TenonOperator *self, TenonPlan *plan, const TenonCall *
     return finish(&call);
 }
 
+static TenonContext nested_context(const struct call *parent, char *message) {
+    TenonContext context = parent->context;
+    context.size = TENON_CONTEXT_SIZE;
+    context.message = message;
+    context.message_bytes = NESTED_MESSAGE_BYTES;
+    return context;
+}
+
 struct call *nested_begin(const struct op *op, enum mode mode, const TenonCall *given, struct nesting nesting) {
     struct {
         struct call call;
         TenonCall own;
-        char message[512];
+        char message[NESTED_MESSAGE_BYTES];
     } *nested = call_allocate(nesting.parent, sizeof *nested);
     if (!nested) return NULL;
-    TenonContext context = nesting.parent->context;
-    context.size = TENON_CONTEXT_SIZE;
-    context.message = nested->message;
-    context.message_bytes = sizeof nested->message;
+    const TenonContext context = nested_context(nesting.parent, nested->message);
     nested->call = (struct call){.op = &op->record, .mode = mode, .nesting = nesting};
     if (begin(&nested->call, &nested->own, given, &context) && mode == MODE_QUERY) schedule(&nested->call);
     return &nested->call;
 }
 
-bool nested_run(struct call *call, char *shared) {
-    const struct call *parent = call->nesting.parent;
+bool nested_run(struct call *call, struct call *parent, char *shared) {
+    call->nesting.parent = parent;
+    call->context = nested_context(parent, call->context.message);
     call->mode = MODE_RUN;
     call->plan = parent->plan;
-    call->workers = (int)min64(call->workers, parent->workers);
+    call->workers = (int)clamp64(call->max_workers, 1, parent->workers);
     call->shared = shared;
     call->scratch = parent->scratch;
     return !has_work(call) || op_of(call)->run(call, job_of(call));

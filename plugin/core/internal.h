@@ -4,6 +4,8 @@
 
 #include "plugin/core/op.h"
 
+#include <stdatomic.h>
+
 /* args.c */
 int arg_slots(const TenonArgSpec *specs, size_t spec_count, size_t given);
 bool read_args(struct call *call);
@@ -12,7 +14,18 @@ bool check_overlap(struct call *call);
 /* attrs.c */
 bool read_attrs(struct call *call);
 
+/* records.c */
+enum { KEPT_RECORDS = 4 };
+struct shelf {
+    _Atomic(struct record *) records[KEPT_RECORDS];
+    _Atomic uint64_t keys[KEPT_RECORDS]; /* only hints: a record has its own */
+    atomic_uint turn;
+};
+void release_memory(struct call *call);
+void shelf_clear(struct shelf *shelf);
+
 /* plan.c */
+struct shelf *plan_shelf(TenonPlan *plan);
 TenonPlan *plan_new(struct call *call);
 void plan_free(TenonPlan *plan);
 size_t plan_bytes(const TenonPlan *plan);

@@ -49,7 +49,8 @@ struct call {
     char *shared;
     char *scratch;
 
-    struct allocation *allocations; /* of call_allocate */
+    struct allocation *allocations; /* records.c */
+    struct record *record;
     struct nesting nesting;
 };
 
@@ -76,15 +77,12 @@ TenonStatus op_query(const TenonOperator *self, TenonPlan *plan, const TenonCall
 TenonStatus op_run(const TenonOperator *self, TenonPlan *plan, const TenonCall *given, const TenonContext *context);
 void op_destroy(const TenonOperator *self, TenonPlan *plan);
 
-/* Zeroed memory that lasts until the host's call returns. Returns NULL when the call has failed. */
-void *call_allocate(struct call *call, size_t bytes);
-
 /* Infers a nested call (MODE_INFER), or checks and schedules it (MODE_QUERY). `given` must outlive it. A failure
  * fails only the nested call, whose context holds the message. Returns NULL when the parent has failed. */
 struct call *nested_begin(const struct op *op, enum mode mode, const TenonCall *given, struct nesting nesting);
 
-/* Runs a scheduled one, whose views have got their data, on its parent's workers and their scratch. */
-bool nested_run(struct call *call, char *shared);
+/* Runs a scheduled one, whose views have got their data, on a parent's workers and their scratch. */
+bool nested_run(struct call *call, struct call *parent, char *shared);
 
 /* What the kernels run on, such as "avx512", for the log. Each plugin defines it beside its table. */
 const char *plugin_target(void);
@@ -169,6 +167,16 @@ bool input_is_constant(const struct call *call, int input);
  * call_parallel. Returns NULL when the call has failed. */
 const void *plan_pack(struct call *call, const void *key, size_t key_bytes, size_t bytes,
                       void (*fill)(struct call *call, void *job, void *pack), void *job);
+
+/* ---- Memory for working out a schedule (records.c) ---- */
+
+/* Zeroed, until the host's call returns. Returns NULL when the call has failed. */
+void *call_allocate(struct call *call, size_t bytes);
+
+/* If the call has a plan and succeeds, the plan keeps all that memory, for the latest few keys. A later call that has
+ * allocated nothing gets it to itself, and `root` with it, or else NULL; it is then kept again. */
+bool call_keep(struct call *call, uint64_t key, void *root);
+void *call_resume(struct call *call, uint64_t key);
 
 /* ---- The host's threads (parallel.c) ---- */
 

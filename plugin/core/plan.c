@@ -18,6 +18,7 @@ struct pack {
 struct TenonPlan {
     _Atomic(struct pack *) packs;
     atomic_size_t bytes;
+    struct shelf shelf;
     int count;
     struct view constants[];
 };
@@ -68,7 +69,12 @@ void plan_free(TenonPlan *plan) {
         free(pack);
     }
     for (int i = 0; i < plan->count; i++) free(plan->constants[i].data);
+    shelf_clear(&plan->shelf);
     free(plan);
+}
+
+struct shelf *plan_shelf(TenonPlan *plan) {
+    return &plan->shelf;
 }
 
 size_t plan_bytes(const TenonPlan *plan) {

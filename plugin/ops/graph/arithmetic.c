@@ -153,7 +153,7 @@ struct node *node_binary(struct graph *g, int op, struct node *a, struct node *b
 /* ---- The nodes of the text ---- */
 
 struct node *lower_map(struct statement *s) {
-    const int count = find_syntax(s->g->place.name)->most_operands;
+    const int count = s->most_operands;
     for (int i = 0; i < count; i++)
         if (!operand(s, i)) return NULL;
     if (count == 2) return node_binary(s->g, s->code, s->operands[0], s->operands[1]);

@@ -1,5 +1,5 @@
-/* The graph operator (docs/graph.md). Every call parses its program and schedules it for its own sizes, which takes
- * about a microsecond a node. Only folded and packed weights are kept, in the plan. */
+/* The graph operator (docs/graph.md). A call parses its program and schedules it for its own sizes, unless the plan has
+ * kept the schedule of one just like it. */
 #include "plugin/ops/graph/schedule.h"
 #include "plugin/ops/graph/statement.h"
 
@@ -31,9 +31,11 @@ static const char *const samples[] = {
     "n=given(0);r=resize(x,sizes=n,mode=linear);t=transpose(r,perm=[2,0,1]);y=lstm(t,_,_,_,_,i,h);output(y)",
 };
 
+/* It holds no pointer to the host's memory between calls, and each run binds its data anew. */
 struct job {
     struct graph g;
     struct schedule s;
+    uint64_t key;
 };
 
 static bool fusion_allowed = true;
@@ -53,15 +55,45 @@ static bool describe_output(struct call *call, int index, const struct node *nod
                        node->shape, node->by_pixel);
 }
 
-static bool check(struct call *call, void *closure) {
-    struct graph *g = &((struct job *)closure)->g;
+/* All that a schedule depends on, given the plan. */
+static uint64_t key_of(const struct call *call, bool fuse) {
+    const TenonAttr *program = call->attrs[ATTR_PROGRAM], *given = call->attrs[ATTR_GIVEN];
+    const int64_t settings[] = {fuse,
+                                call->context.concurrency,
+                                call->in_count,
+                                given->type,
+                                (int64_t)hash_bytes(program->values, program->count, 0),
+                                (int64_t)hash_bytes(given->values, given->count * sizeof(double), 0)};
+    uint64_t key = hash_bytes(settings, sizeof settings, 0);
+    for (const struct view *view = call->in; view < call->out + call->out_count; view++) {
+        if (!view->present) continue;
+        int64_t words[2 + 2 * TENON_MAX_RANK] = {view - call->in, view->dtype};
+        for (int d = 0; d < view->ndim; d++) words[2 + 2 * d] = view->shape[d], words[3 + 2 * d] = view->stride[d];
+        key = hash_bytes(words, (2 + 2 * view->ndim) * sizeof *words, key);
+    }
+    return key;
+}
+
+static struct job *parse(struct call *call, bool fuse, uint64_t key) {
     const TenonAttr *program = call->attrs[ATTR_PROGRAM];
-    g->call = call;
-    g->fuse = attr_int(call, ATTR_FUSE, 0, 1) && fusion_allowed;
+    struct job *job = call_allocate(call, sizeof *job);
+    if (!job) return NULL;
+    job->g = (struct graph){.call = call, .fuse = fuse};
+    job->key = key;
+    for (int i = 0; i < call->in_count; i++) job->g.symbolic |= !view_is_known(&call->in[i]);
+    return graph_parse(&job->g, program->values, program->count) ? job : NULL;
+}
+
+static bool check(struct call *call, void *slot) {
+    const bool fuse = attr_int(call, ATTR_FUSE, 0, 1) && fusion_allowed;
     if (!call->in[0].present) return INVALID(call, "input[0] is absent; it is required");
-    if (program->count == 0) return INVALID(call, "program is missing; it is required");
-    for (int i = 0; i < call->in_count; i++) g->symbolic |= !view_is_known(&call->in[i]);
-    if (!graph_parse(g, program->values, program->count)) return false;
+    if (!attr_present(call, ATTR_PROGRAM)) return INVALID(call, "program is missing; it is required");
+    const uint64_t key = call->plan ? key_of(call, fuse) : 0;
+    struct job *job = call_resume(call, key);
+    if (!job && !(job = parse(call, fuse, key))) return false;
+    *(struct job **)slot = job;
+    struct graph *g = &job->g;
+    g->call = call;
     for (int i = 0; i < call->out_count; i++) {
         if (!call->out[i].present) continue;
         if (i >= g->output_count)
@@ -71,11 +103,19 @@ static bool check(struct call *call, void *closure) {
     return true;
 }
 
-static bool schedule(struct call *call, void *closure) {
-    struct job *job = closure;
-    job->s.g = &job->g;
+static bool schedule(struct call *call, void *slot) {
+    struct job *job = *(struct job **)slot;
+    if (!job->s.g) {
+        job->s.g = &job->g;
+        if (!graph_schedule(&job->s) || !call_keep(call, job->key, job)) return false;
+    }
     call->algorithm = job->g.fuse ? "fused" : "node by node";
-    return graph_schedule(&job->s);
+    call->shared_bytes = job->s.bytes[ARENA_WORKSPACE];
+    call->worker_bytes = job->s.worker_bytes;
+    call->reuse_weights = job->s.reuse_weights;
+    for (const struct step *step = job->s.steps; step; step = step->next)
+        call->max_workers = max64(call->max_workers, step->workers);
+    return true;
 }
 
 /* ---- Running ---- */
@@ -146,7 +186,7 @@ static bool bind_folded(struct call *call, struct job *job) {
     } key = {0};
     for (const struct buffer *buffer = job->s.buffers; buffer; buffer = buffer->next) {
         if (buffer->arena != ARENA_FOLDED) continue;
-        key.before = hash_bytes(&key, sizeof key);
+        key.before = hash_bytes(&key, sizeof key, 0);
         memcpy(key.digest, buffer->node->digest, sizeof key.digest);
         memcpy(key.stride, buffer->node->view.stride, sizeof key.stride);
     }
@@ -155,12 +195,12 @@ static bool bind_folded(struct call *call, struct job *job) {
     return pack;
 }
 
-static bool run(struct call *call, void *closure) {
-    struct job *job = closure;
+static bool run(struct call *call, void *slot) {
+    struct job *job = *(struct job **)slot;
     bind_arguments(call, job);
     bind(job, ARENA_WORKSPACE, call->shared);
     return bind_folded(call, job) && run_steps(call, job, false);
 }
 
 const struct op graph_op = {OP_RECORD("graph", "A program of nodes, fused.", kDLCPU, inputs, outputs, attrs, samples),
-                            sizeof(struct job), check, schedule, run};
+                            sizeof(struct job *), check, schedule, run};

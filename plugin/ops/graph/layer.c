@@ -194,6 +194,7 @@ void schedule_conv(struct schedule *s, struct node *node) {
     layer->shared = step_scratch(s, (int64_t)layer->plan.shared_bytes);
     step->name = layer->plan.name;
     step->workers = layer->plan.workers;
-    call->worker_bytes = max64((int64_t)call->worker_bytes, (int64_t)layer->plan.worker_bytes);
-    call->reuse_weights |= conv_repays_hash(p, &layer->plan) || weight->kind != NODE_ARGUMENT;
+    s->worker_bytes = max64(s->worker_bytes, (int64_t)layer->plan.worker_bytes);
+    if (!s->reuse_weights && !weight->constant)
+        s->reuse_weights = weight->kind != NODE_ARGUMENT || conv_repays_hash(p, &layer->plan);
 }

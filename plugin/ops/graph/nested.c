@@ -108,13 +108,12 @@ struct nested_work {
 static bool run_nested(struct call *call, struct step *step) {
     const struct nested_work *work = step->work;
     const struct node *node = step->node;
-    (void)call;
     for (int i = 0; i < node->operand_count; i++)
         if (node->operands[i] && node_elements(node->operands[i]) > 0)
             work->call->in[i].data = node->operands[i]->view.data;
     for (int i = 0; i < result_count(node->nested); i++)
         if (node_elements(node->results[i]) > 0) work->call->out[i].data = node->results[i]->view.data;
-    nested_run(work->call, work->shared->data);
+    nested_run(work->call, call, work->shared->data);
     work->g->place = node->place;
     return succeeded(work->g, work->call);
 }
@@ -126,7 +125,7 @@ void schedule_nested(struct schedule *s, struct node *node) {
     struct view *views = NEW(g, struct view, node->operand_count + MAX_RESULTS);
     bool *constant = NEW(g, bool, node->operand_count);
     if (!constant) return;
-    uint64_t key[2] = {0};
+    uint64_t key = 0;
     for (int i = 0; i < node->operand_count; i++) {
         const struct node *input = node->operands[i];
         if (!input) continue;
@@ -135,8 +134,7 @@ void schedule_nested(struct schedule *s, struct node *node) {
         /* Weights are in the repeated group, which is last. */
         constant[i] =
             input->constant && (op->inputs[min64(i, (int64_t)op->input_count - 1)].flags & TENON_SPEC_REPEATED);
-        key[1] = input->digest[0] + i;
-        if (constant[i]) key[0] = hash_bytes(key, sizeof key);
+        if (constant[i]) key = hash_bytes(input->digest, sizeof input->digest, key + i);
     }
     for (int i = 0; i < result_count(node->nested); i++) {
         struct node *result = node->results[i];
@@ -144,10 +142,10 @@ void schedule_nested(struct schedule *s, struct node *node) {
         step_writes(s, result, STORE_ANYHOW, NULL);
         views[node->operand_count + i] = result->view;
     }
-    struct call *call = begin(g, node, views, MODE_QUERY, (struct nesting){NULL, constant, key[0]});
+    struct call *call = begin(g, node, views, MODE_QUERY, (struct nesting){NULL, constant, key});
     if (!succeeded(g, call)) return;
     *(struct nested_work *)step->work = (struct nested_work){g, call, step_scratch(s, (int64_t)call->shared_bytes)};
     step->workers = call->max_workers;
-    g->call->worker_bytes = max64((int64_t)g->call->worker_bytes, (int64_t)call->worker_bytes);
-    g->call->reuse_weights |= call->reuse_weights;
+    s->worker_bytes = max64(s->worker_bytes, (int64_t)call->worker_bytes);
+    s->reuse_weights |= call->reuse_weights;
 }

@@ -38,8 +38,8 @@ void graph_fail(struct graph *g, TenonStatus status, const char *format, ...) {
     else call_fail(g->call, status, "line %d, %.*s = %.*s: %s", at->line, SPAN(at->result), SPAN(at->name), rule);
 }
 
-uint64_t hash_bytes(const void *data, size_t bytes) {
-    return XXH3_64bits(data, bytes);
+uint64_t hash_bytes(const void *data, size_t bytes, uint64_t seed) {
+    return XXH3_64bits_withSeed(data, bytes, seed);
 }
 
 int64_t shape_elements(int ndim, const int64_t *shape) {
@@ -122,10 +122,10 @@ struct node *node_add(struct graph *g, struct node *draft) {
         compute_known(g, draft, draft->values);
         draft->kind = NODE_KNOWN;
         draft->operand_count = 0;
-        memset(&draft->is, 0, sizeof draft->is);
     }
     memset(draft->shape + draft->ndim, 0, (TENON_MAX_RANK - draft->ndim) * sizeof(int64_t));
-    add_to_digest(draft, draft, offsetof(struct node, digest));
+    add_to_digest(draft, draft, offsetof(struct node, is));
+    if (draft->kind != NODE_KNOWN) add_to_digest(draft, &draft->is, sizeof draft->is);
     if (draft->values) add_to_digest(draft, draft->values, node_elements(draft) * sizeof(double));
     for (int i = 0; i < draft->operand_count; i++)
         add_to_digest(draft, draft->operands[i] ? draft->operands[i]->digest : (uint64_t[2]){0}, sizeof draft->digest);

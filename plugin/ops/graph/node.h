@@ -163,7 +163,7 @@ static inline bool graph_ok(const struct graph *g) {
     return g->call->status == TENON_OK;
 }
 
-uint64_t hash_bytes(const void *data, size_t bytes);
+uint64_t hash_bytes(const void *data, size_t bytes, uint64_t seed);
 
 /* A node with the shape and dtype of its first operand, to be filled in and then passed to node_add. */
 struct node *node_draft(struct graph *g, enum node_kind kind, int count, struct node *const *operands);

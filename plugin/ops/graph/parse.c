@@ -31,10 +31,6 @@ static bool in_token(char c) {
     return is_digit(c) || ((c | 32) >= 'a' && (c | 32) <= 'z') || c == '_' || c == '.' || c == '-' || c == '+';
 }
 
-static bool spells(struct span span, const char *word) {
-    return strncmp(span.text, word, span.length) == 0 && !word[span.length];
-}
-
 static bool is_number(struct span token) {
     const char c = token.text[0];
     return is_digit(c) || c == '-' || c == '+' || c == '.' || spells(token, "inf") || spells(token, "nan");
@@ -72,8 +68,13 @@ static bool read_token(struct graph *g, struct reader *r, const char *due, struc
 }
 
 static double read_number(struct statement *s, struct span token) {
-    char text[64], *end = text;
+    enum { EXACT_DIGITS = 15 };
     double value = 0;
+    int digits = 0;
+    for (; digits < min64(token.length, EXACT_DIGITS) && is_digit(token.text[digits]); digits++)
+        value = 10 * value + (token.text[digits] - '0');
+    if (digits == token.length) return value;
+    char text[64], *end = text;
     if (token.length < (int)sizeof text) {
         *(char *)mempcpy(text, token.text, token.length) = '\0';
         value = strtod_l(text, &end, s->names->locale);
@@ -84,7 +85,7 @@ static double read_number(struct statement *s, struct span token) {
 
 /* The link that holds this name, or the empty one where it belongs. */
 static struct name **find_name(const struct names *names, struct span span) {
-    struct name **link = &names->buckets[hash_bytes(span.text, span.length) % names->bucket_count];
+    struct name **link = &names->buckets[hash_bytes(span.text, span.length, 0) % names->bucket_count];
     while (*link && ((*link)->span.length != span.length || memcmp((*link)->span.text, span.text, span.length) != 0))
         link = &(*link)->same_bucket;
     return link;
@@ -203,6 +204,7 @@ static bool read_statement(struct statement *s, struct reader *r) {
         return REFUSE(g, "has %d results; it gives at most %d", s->result_count,
                       (int)min64(syntax->most_results, MAX_LISTED));
     s->code = syntax->code;
+    s->most_operands = syntax->most_operands;
     s->results[0] = syntax->lower(s);
     if (!graph_ok(g) || !all_attributes_read(s)) return false;
     for (int i = 0; i < s->result_count && read_token(g, &results, "a name", &token); i++) {
@@ -234,10 +236,12 @@ bool graph_parse(struct graph *g, const char *text, size_t length) {
     names.buckets = NEW(g, struct name *, names.bucket_count);
     g->bucket_count = names.bucket_count;
     g->buckets = NEW(g, struct node *, g->bucket_count);
-    if (!graph_ok(g)) return false;
+    char *own = NEW(g, char, length); /* nodes point into it, and may outlive the call */
+    if (!own) return false;
+    memcpy(own, text, length);
     names.locale = newlocale(LC_NUMERIC_MASK, "C", NULL);
     if (!names.locale) return call_fail(g->call, TENON_NO_MEMORY, "cannot allocate a locale");
-    read_statements(&s, &(struct reader){text, text + length});
+    read_statements(&s, &(struct reader){own, own + length});
     freelocale(names.locale);
     return graph_ok(g);
 }

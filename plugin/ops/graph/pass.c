@@ -111,11 +111,6 @@ void schedule_copy(struct schedule *s, struct node *node) {
 
 /* ---- Outputs that are not written in place ---- */
 
-struct delivery {
-    const struct node *node;
-    const struct view *output;
-};
-
 /* Known sizes may be too large for f32. */
 static void deliver_integers(const struct call *call, const struct node *known, const struct view *output) {
     union {
@@ -133,19 +128,18 @@ static void deliver_integers(const struct call *call, const struct node *known, 
 }
 
 static bool run_output(struct call *call, struct step *step) {
-    const struct delivery *delivery = step->work;
-    const struct view *output = delivery->output;
-    if (delivery->node->kind == NODE_KNOWN && (output->dtype == DTYPE_I64 || output->dtype == DTYPE_I32))
-        deliver_integers(call, delivery->node, output);
-    else copy_tensor(call, output, &delivery->node->view, NULL);
+    const struct view *output = &call->out[*(int *)step->work];
+    if (step->node->kind == NODE_KNOWN && (output->dtype == DTYPE_I64 || output->dtype == DTYPE_I32))
+        deliver_integers(call, step->node, output);
+    else copy_tensor(call, output, &step->node->view, NULL);
     return true;
 }
 
-void schedule_output(struct schedule *s, struct node *node, const struct view *output) {
-    struct step *step = step_add(s, "output", node, sizeof(struct delivery), run_output);
+void schedule_output(struct schedule *s, struct node *node, int index) {
+    struct step *step = step_add(s, "output", node, sizeof index, run_output);
     if (!step) return;
-    *(struct delivery *)step->work = (struct delivery){node, output};
+    *(int *)step->work = index;
     step->folded = false;
-    step->workers = workers_for_bytes(2 * node_elements(node) * output->item);
+    step->workers = workers_for_bytes(2 * node_elements(node) * node->view.item);
     step_reads(s, node);
 }

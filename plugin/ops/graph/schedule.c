@@ -119,10 +119,7 @@ bool graph_schedule(struct schedule *s) {
     g->place = (struct place){0};
     for (int i = 0; i < min64(g->output_count, call->out_count); i++)
         if (call->out[i].present && g->outputs[i]->output != i + 1 && node_elements(g->outputs[i]) > 0)
-            schedule_output(s, g->outputs[i], &call->out[i]);
+            schedule_output(s, g->outputs[i], i);
     place_buffers(s);
-    for (const struct step *step = s->steps; step; step = step->next)
-        call->max_workers = max64(call->max_workers, step->workers);
-    call->shared_bytes = s->bytes[ARENA_WORKSPACE];
     return graph_ok(g);
 }

@@ -35,7 +35,8 @@ struct schedule {
     struct step *steps, *last_step;
     struct buffer *buffers, *last_buffer;
     int step_count;
-    int64_t bytes[ARENAS];
+    int64_t bytes[ARENAS], worker_bytes;
+    bool reuse_weights;
 };
 
 /* ---- fuse.c ---- */
@@ -112,7 +113,7 @@ struct source source_compile(struct schedule *s, struct node *node);
 /* Steps that are one pass over a tensor: a map or a concatenation; a view that needs a copy; and an output. */
 void schedule_pass(struct schedule *s, struct node *node);
 void schedule_copy(struct schedule *s, struct node *node);
-void schedule_output(struct schedule *s, struct node *node, const struct view *output);
+void schedule_output(struct schedule *s, struct node *node, int index);
 
 /* ---- moments.c ---- */
 

@@ -3,7 +3,6 @@
 
 #include <math.h>
 #include <string.h>
-#include <strings.h>
 
 struct node *optional_operand(struct statement *s, int index) {
     return index < s->operand_count ? s->operands[index] : NULL;
@@ -16,7 +15,7 @@ struct node *operand(struct statement *s, int index) {
 
 struct attribute *find_attribute(struct statement *s, const char *key) {
     for (struct attribute *attribute = s->attributes; attribute < s->attributes + s->attribute_count; attribute++) {
-        if (strncmp(attribute->key.text, key, attribute->key.length) != 0 || key[attribute->key.length]) continue;
+        if (!spells(attribute->key, key)) continue;
         attribute->read = true;
         return attribute;
     }

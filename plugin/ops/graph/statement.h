@@ -19,11 +19,22 @@ struct attribute {
 struct statement {
     struct graph *g;
     struct names *names;
-    int code; /* from the node's row in the table */
+    int code, most_operands; /* from the node's row in the table */
     struct node **operands, **results;
     int operand_count, result_count, attribute_count;
     struct attribute attributes[MAX_STATEMENT_ATTRS];
 };
+
+/* As strcmp. Names are too short to repay a call of that. */
+static inline int compare_word(struct span span, const char *word) {
+    for (int i = 0; i < span.length; i++)
+        if (span.text[i] != word[i]) return span.text[i] - word[i];
+    return -word[span.length];
+}
+
+static inline bool spells(struct span span, const char *word) {
+    return compare_word(span, word) == 0;
+}
 
 /* ---- parse.c ---- */
 

@@ -2,7 +2,6 @@
 #include "plugin/ops/graph/statement.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 /* In alphabetical order. */
 static const struct syntax table[] = {
@@ -79,10 +78,7 @@ static const struct syntax table[] = {
 };
 
 static int compare(const void *key, const void *row) {
-    const struct span *name = key;
-    const char *text = ((const struct syntax *)row)->name;
-    const int order = strncmp(name->text, text, name->length);
-    return order ? order : -(text[name->length] != '\0');
+    return compare_word(*(const struct span *)key, ((const struct syntax *)row)->name);
 }
 
 const struct syntax *find_syntax(struct span name) {
