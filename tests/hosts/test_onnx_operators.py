@@ -161,3 +161,82 @@ def test_lstm_batch_first(seed):
     assert_close(
         tenon_only_session(model).run(None, feeds), [y.transpose(2, 0, 1, 3), h.swapaxes(0, 1), c.swapaxes(0, 1)]
     )
+
+
+# ---- Nodes that run only in a region ----
+
+
+@pytest.mark.parametrize("seed", range(45))
+def test_conv(seed):
+    rng = np.random.default_rng(seed)
+    rank, group = seed % 3 + 1, int(rng.choice([1, 1, 2, 5]))
+    auto_pad = ["NOTSET", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"][seed % 5]
+    kernel, dilations = draw(rng, 1, 4, rank), draw(rng, 1, 1 if auto_pad.startswith("SAME") else 2, rank)
+    attributes = as_lists(strides=draw(rng, 1, 3, rank), dilations=dilations)
+    if auto_pad == "NOTSET":
+        attributes["pads"] = draw(rng, 0, 4, 2 * rank).tolist()
+    batch, c_in, c_out = draw(rng, 1, [3, 20, 20], 3)
+    inputs = {
+        "x": floats(rng, batch, group * c_in, *draw(rng, 7, [40, 14, 9][rank - 1], rank)),
+        "w": floats(rng, group * c_out, c_in, *kernel),
+        "b": floats(rng, group * c_out) if rng.integers(2) else None,
+    }
+    constant, shapes = [["w", "b"], ["w"], ["b"], []][rng.integers(4)], SHAPES[rng.integers(3)]
+    if shapes == "unranked" and "w" not in constant:
+        attributes["kernel_shape"] = kernel.tolist()
+    assert_as_stock(*one_node("Conv", inputs, "y", constant, shapes, group=group, auto_pad=auto_pad, **attributes))
+
+
+@pytest.mark.parametrize("seed", range(45))
+def test_pool_without_indices(seed):
+    rng = np.random.default_rng(seed)
+    rank, auto_pad = seed % 3 + 1, ["NOTSET", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"][seed % 5]
+    kernel, same = draw(rng, 1, 4, rank), auto_pad.startswith("SAME")
+    attributes = as_lists(kernel_shape=kernel, strides=draw(rng, 1, kernel if same else 3, rank))
+    if auto_pad == "NOTSET":
+        attributes["pads"] = draw(rng, 0, np.tile(kernel - 1, 2), 2 * rank).tolist()
+    op = "MaxPool" if seed % 4 == 0 else "AveragePool"
+    if op == "AveragePool":
+        attributes["count_include_pad"] = int(rng.integers(2))
+    x = floats(rng, 2, 3, *draw(rng, 5, [70, 21, 9][rank - 1], rank))
+    shapes, ceil_mode = "static" if same else SHAPES[rng.integers(3)], int(rng.integers(2))
+    assert_as_stock(*one_node(op, {"x": x}, "y", (), shapes, auto_pad=auto_pad, ceil_mode=ceil_mode, **attributes))
+
+
+@pytest.mark.parametrize("seed", range(120))
+def test_resize(seed):
+    """Ratios such as 7 / 21 put coordinates on the very edge between two cells."""
+    rng = np.random.default_rng(seed)
+    rank = seed % 3 + 1
+    x = floats(rng, 1, 2, *draw(rng, 1, [60, 24, 8][rank - 1], rank))
+    inputs = {"x": x, "roi": None, "scales": None}
+    if rng.integers(2):
+        inputs["sizes"] = np.int64([1, 2, *draw(rng, 1, [60, 24, 8][rank - 1], rank)])
+    else:
+        scales = rng.choice([1 / 3, 0.5, 0.6, 1, 1.1, 1.5, 2, 3], rank)
+        inputs["scales"] = np.float32([1, 1, *np.where(scales * x.shape[2:] < 1, 2, scales)])
+    choices = {
+        "mode": ["nearest", "linear"],
+        "coordinate_transformation_mode": ["asymmetric", "half_pixel", "pytorch_half_pixel", "align_corners"],
+        "nearest_mode": ["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"],
+    }
+    attributes = {name: str(rng.choice(words)) for name, words in choices.items()}
+    assert_as_stock(*one_node("Resize", inputs, "y", ["scales", "sizes"], **attributes), tolerance=2e-5)
+
+
+@pytest.mark.parametrize("seed", range(45))
+def test_pad_and_slice(seed):
+    rng = np.random.default_rng(seed)
+    x = floats(rng, *draw(rng, 4, 6, seed % 3 + 2))
+    mode = ["constant", "reflect", "edge", "wrap"][seed % 4]
+    inputs = {"x": x, "pads": draw(rng, -1 if mode in ("constant", "edge") else 0, 3, 2 * x.ndim)}
+    inputs["value"] = np.float32(1.5) if seed % 8 == 0 else None
+    assert_as_stock(*one_node("Pad", inputs, "y", ["pads", "value"], mode=mode), tolerance=0)
+    bounds = {name: rng.choice([*range(-8, 9), 2**63 - 1, -(2**63)], 2) for name in ("starts", "ends")}
+    inputs = {"x": x, **bounds, "axes": np.int64([-1, 0]), "steps": rng.choice([-2, -1, 1, 1, 3], 2)}
+    model, feeds = one_node("Slice", inputs, "y", list(inputs)[1:])
+    if ((inputs["ends"] == 2**63 - 1) & (inputs["steps"] < 0)).any():
+        with pytest.raises(Exception, match="fallback"):
+            tenon_only_session(model)
+    else:
+        assert_as_stock(model, feeds, tolerance=0)

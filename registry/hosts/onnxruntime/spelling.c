@@ -74,6 +74,16 @@ static void adapt_constant_of_shape(struct statement *s) {
     put_list(s, "shape", 0);
 }
 
+/* Going backwards, ONNX Runtime reads the largest integer as "to the start", and ONNX as "no cells". */
+static void adapt_slice(struct statement *s) {
+    enum { ENDS = 2, STEPS = 4 };
+    const struct value *ends = vertex_input(s->vertex, ENDS), *steps = vertex_input(s->vertex, STEPS);
+    if (s->objection || !ends || !ends->is_constant || !steps || !steps->is_constant) return;
+    for (int i = 0; i < tensor_elements(&ends->tensor) && i < tensor_elements(&steps->tensor); i++)
+        if (tensor_element(&steps->tensor, i) < 0 && tensor_element(&ends->tensor, i) >= INT32_MAX)
+            object(s, REFUSE("ONNX and ONNX Runtime differ on a backward slice that ends at the largest integer"));
+}
+
 static void adapt_split(struct statement *s) {
     require_default(s, "num_outputs", (int64_t)s->vertex->output_count);
     pass_attribute(s, "split", "sizes");
@@ -189,7 +199,7 @@ static const struct spelling spellings[] = {
     {"Transpose", "transpose", 1, .result = KNOWN},
     {"Expand", "expand", 1, KNOWN, .lists = {"shape"}},
     {"ConstantOfShape", "expand", 0, KNOWN, .adapt = adapt_constant_of_shape},
-    {"Slice", "slice", 1, KNOWN, .lists = {"starts", "ends", "axes", "steps"}},
+    {"Slice", "slice", 1, KNOWN, {"starts", "ends", "axes", "steps"}, .adapt = adapt_slice},
     {"Gather", "gather", 2, .result = KNOWN},
     {"Split", "split", 1, KNOWN, {"sizes"}, .adapt = adapt_split},
     {"Concat", "concat", ALL, .result = KNOWN},
