@@ -11,19 +11,14 @@
  * again do take the place of plans that were idle all that while.
  *
  * A layer's plan is an entry that its layers keep in use. It is counted and shared, and goes with the last of them. */
-#include "registry/lib/cgroup.h"
 #include "registry/lib/internal.h"
 
-#include <math.h>
 #include <stdlib.h>
-#include <sys/resource.h>
-#include <unistd.h>
 
 enum { MAX_ENTRIES = 4096, MAX_OVERDUE = 3 };
 enum { REFUSALS_BEFORE_EVICTING = 8 }; /* So at worst one call in this many packs weights in vain. */
 enum { IDLE_SECONDS = 300, SWEEP_SECONDS = 10 };
 #define NANOSECONDS(seconds) ((uint64_t)(seconds)*1000000000)
-#define SHARE_OF_MEMORY 0.25
 
 struct entry {
     struct entry *next; /* in its bucket, or in a list of those to destroy */
@@ -135,13 +130,6 @@ void cache_sweep(struct cache *cache, uint64_t now) {
 }
 
 /* ---- Room ---- */
-
-size_t cache_default_limit(void) {
-    struct rlimit addresses = {RLIM_INFINITY, RLIM_INFINITY};
-    getrlimit(RLIMIT_AS, &addresses);
-    const double physical = (double)sysconf(_SC_PHYS_PAGES) * (double)sysconf(_SC_PAGESIZE);
-    return (size_t)(SHARE_OF_MEMORY * fmin(fmin(physical, (double)addresses.rlim_cur), cgroup_memory_bytes("")));
-}
 
 static bool has_room(const struct cache *cache, size_t bytes) {
     return cache->count < MAX_ENTRIES && cache->bytes + bytes <= cache->limit;
@@ -355,6 +343,7 @@ void tenon_forget_hashed(TenonRegistry *registry) {
     EACH_ENTRY (&registry->cache, entry)
         if (entry->hold == HOLD_WEIGHTS_TOO) drop(&registry->cache, entry, &dead);
     unlock_and_destroy(dead);
+    workspaces_free(&registry->workspaces);
 }
 
 void tenon_set_cache_limit(TenonRegistry *registry, size_t bytes) {

@@ -45,6 +45,7 @@ struct cache {
 struct workspaces {
     _Atomic(struct workspace *) idle[WORKSPACE_SLOTS];
     atomic_size_t kept_bytes;
+    size_t limit;
 };
 
 struct answers {
@@ -127,8 +128,6 @@ bool cache_count(struct cache *cache, const struct lease *lease, uint64_t key, s
 /* Now and then, drops the plans found by hash that have long gone unused. */
 void cache_sweep(struct cache *cache, uint64_t now);
 
-size_t cache_default_limit(void);
-
 /* ---- Answers of query (answers.c) ---- */
 
 /* `plan_id` tells apart plans that hold different things. Returns 0 for a call that is not remembered. */
@@ -143,6 +142,8 @@ void answer_keep(struct answers *answers, uint64_t key, const TenonNeeds *needs)
 /* Returns NULL if memory is short. */
 void *workspace_take(struct workspaces *workspaces, size_t bytes);
 void workspace_return(struct workspaces *workspaces, void *memory);
+
+/* Frees those that no call is using. */
 void workspaces_free(struct workspaces *workspaces);
 
 /* ---- The default threads (threads.c) ---- */

@@ -1,14 +1,22 @@
 /* Opening plugins and finding their operators. */
+#include "registry/lib/cgroup.h"
 #include "registry/lib/internal.h"
 
 #include <dlfcn.h>
 #include <libgen.h>
 #include <limits.h>
+#include <math.h>
 #include <pthread.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+/* Of the memory that the process may use. */
+#define SHARE_FOR_PLANS 0.25
+#define SHARE_FOR_WORKSPACE 0.125
 
 struct library {
     _Atomic(struct library *) next;
@@ -46,9 +54,19 @@ TenonStatus fail(const TenonContext *context, TenonStatus status, const char *fo
     return status;
 }
 
+static double usable_memory_bytes(void) {
+    struct rlimit addresses = {RLIM_INFINITY, RLIM_INFINITY};
+    getrlimit(RLIMIT_AS, &addresses);
+    const double physical = (double)sysconf(_SC_PHYS_PAGES) * (double)sysconf(_SC_PAGESIZE);
+    return fmin(fmin(physical, (double)addresses.rlim_cur), cgroup_memory_bytes(""));
+}
+
 TenonRegistry *tenon_registry_create(void) {
     TenonRegistry *registry = calloc(1, sizeof *registry);
-    if (registry) registry->cache.limit = cache_default_limit();
+    if (!registry) return NULL;
+    const double memory = usable_memory_bytes();
+    registry->cache.limit = (size_t)(SHARE_FOR_PLANS * memory);
+    registry->workspaces.limit = (size_t)(SHARE_FOR_WORKSPACE * memory);
     return registry;
 }
 

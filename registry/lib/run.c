@@ -235,6 +235,8 @@ TenonStatus tenon_layer_run(TenonLayer *layer, const TenonCall *call, const Teno
 }
 
 void tenon_layer_destroy(TenonLayer *layer) {
-    if (layer) cache_release(&layer->registry->cache, &layer->lease);
+    if (!layer) return;
+    cache_release(&layer->registry->cache, &layer->lease);
+    workspaces_free(&layer->registry->workspaces); /* The largest may have been this layer's. */
     free(layer);
 }

@@ -1,10 +1,11 @@
-/* Workspace is kept between calls, since fresh pages cost more than a small operator does. */
+/* Workspace is kept between calls, since fresh pages cost more than a small operator does. A graph's holds
+ * its activations, which its host would have kept too. */
 #include "registry/lib/internal.h"
 
 #include <stdlib.h>
 #include <sys/mman.h>
 
-enum { LEAST_BYTES = 64 << 10, HUGE_PAGE = 2 << 20, KEPT_PER_CPU = 32 << 20, KEPT_AT_LEAST = 256 << 20 };
+enum { LEAST_BYTES = 64 << 10, HUGE_PAGE = 2 << 20 };
 
 struct workspace {
     _Alignas(64) size_t bytes; /* with this header */
@@ -13,9 +14,7 @@ struct workspace {
 
 /* Counts `bytes` against the bound on what is kept, if they fit. */
 static bool reserve(struct workspaces *workspaces, size_t bytes) {
-    const size_t by_cpus = (size_t)tenon_get_num_threads() * KEPT_PER_CPU;
-    const size_t most = by_cpus > KEPT_AT_LEAST ? by_cpus : KEPT_AT_LEAST;
-    if (atomic_fetch_add(&workspaces->kept_bytes, bytes) + bytes <= most) return true;
+    if (atomic_fetch_add(&workspaces->kept_bytes, bytes) + bytes <= workspaces->limit) return true;
     workspaces->kept_bytes -= bytes;
     return false;
 }

@@ -56,7 +56,7 @@ TenonStatus tenon_run(TenonRegistry *registry, const char *name, const TenonCall
 /* Drops the cached plans that hold the input whose first element is at `data`; NULL drops them all. */
 void tenon_forget(TenonRegistry *registry, const void *data);
 
-/* Drops the cached plans that were found by a hash. They also go by themselves after five minutes unused. */
+/* Drops the cached plans that were found by a hash, which also go after five minutes unused, and idle workspace. */
 void tenon_forget_hashed(TenonRegistry *registry);
 
 /* Sets the most bytes that plans may hold: by default a quarter of the memory that the process may use. At the limit
