@@ -48,16 +48,29 @@ static __attribute__((noinline)) vec redo_large(vec x, vec result, float (*funct
     return result;
 }
 
-enum wave { SINE, COSINE, SINE_OF_ANY_SIGN };
+enum wave { SINE, COSINE };
 
 INLINE vec wave(vec x, const enum wave kind) {
     const vec shifter = vec_splat(0x1.8p23F), per_pi = vec_splat(0.318309886F); /* rounds to a whole number */
     const vec shifted = kind == COSINE ? vec_fma(x, per_pi, vec_splat(0.5F)) + shifter : vec_fma(x, per_pi, shifter);
     vec result = reduced_sine(x, kind == COSINE ? shifted - shifter - 0.5F : shifted - shifter);
-    if (kind != SINE_OF_ANY_SIGN) result = (vec)((uvec)result ^ (uvec)shifted << 31);
+    result = (vec)((uvec)result ^ (uvec)shifted << 31);
     if (__builtin_expect(vec_any(vec_abs(x) > MOST_REDUCED), 0))
         return redo_large(x, result, kind == COSINE ? cosf : sinf);
     return result;
+}
+
+/* x + gain * sin(pi * frequency * x)^2. The series interpolates sin(pi r)^2 / r^2 at Chebyshev's points, to 1e-7. From
+ * 2^22 half turns on, where f32 keeps no phase, r may be anything, and its square is held to the series' range. */
+INLINE vec snake(vec x, vec frequency, vec gain) {
+    const vec shifter = vec_splat(0x1.8p23F), r = vec_fma(x, frequency, shifter - vec_fma(x, frequency, shifter));
+    const vec r2 = vec_at_most(r * r, vec_splat(0.25F));
+    vec series = vec_fma(r2, vec_splat(-3.35610867F), vec_splat(13.0497961F));
+    series = vec_fma(r2, series, vec_splat(-30.1014004F));
+    series = vec_fma(r2, series, vec_splat(42.7271919F));
+    series = vec_fma(r2, series, vec_splat(-32.4696693F));
+    series = vec_fma(r2, series, vec_splat(9.86960411F));
+    return vec_fma(r2 * gain, series, x);
 }
 
 /* Near zero 1 - erfc would cancel, so Taylor's series takes over. */
@@ -70,7 +83,7 @@ INLINE vec error_function(vec x) {
     return vec_select(x2 < 0.25F, vec_fma(x * x2, series, x) * 1.12837917F, vec_select(x < 0, -far, far));
 }
 
-INLINE vec apply(const enum vector_op op, vec a, vec b, vec c, vec d, vec alpha, vec beta) {
+INLINE vec apply(const enum vector_op op, vec a, vec b, vec c, vec alpha, vec beta) {
     switch (op) {
     case VECTOR_LINEAR: return vec_fma(a, alpha, beta);
     case VECTOR_CLIP: return vec_at_most(vec_at_least(a, alpha), beta);
@@ -100,76 +113,83 @@ INLINE vec apply(const enum vector_op op, vec a, vec b, vec c, vec d, vec alpha,
     case VECTOR_MIN: return vec_select(vec_is_nan(b), b, vec_at_most(a, b));
     case VECTOR_MAX: return vec_select(vec_is_nan(b), b, vec_at_least(a, b));
     case VECTOR_PRELU: return vec_leaky_relu(a, b);
-    case VECTOR_SNAKE: b = wave(a * b, SINE_OF_ANY_SIGN); return vec_fma(b * b, c, a);
-    case VECTOR_NORMALIZE: return vec_fma(a - b, c, d);
-    case VECTOR_NORMALIZE_CLIP: return vec_at_most(vec_at_least(vec_fma(a - b, c, d), alpha), beta);
-    case VECTOR_NORMALIZE_LEAKY_RELU: return vec_leaky_relu(vec_fma(a - b, c, d), alpha);
+    case VECTOR_SNAKE: return snake(a, b, c);
     default: return a;
     }
 }
 
 /* ---- Steps ---- */
 
+#define AT(block, i) ((block).data + row * (block).pitch + (i))
+
 /* The loads of operands that `op` does not use fold away. */
-INLINE void run_step(const enum vector_op op, const struct vector_step *step, const struct block *blocks, int64_t rows,
-                     int64_t columns) {
+INLINE void run_step(const enum vector_op op, const bool normalized, const struct vector_step *step,
+                     const struct block *blocks, int64_t rows, int64_t columns) {
     const struct block to = blocks[step->to], a = blocks[step->from[0]], b = blocks[step->from[1]],
-                       c = blocks[step->from[2]], d = blocks[step->from[3]];
+                       c = blocks[step->from[2]];
+    const struct block centre = blocks[step->norm[0]], scale = blocks[step->norm[1]], shift = blocks[step->norm[2]];
     const vec alpha = vec_splat(step->alpha), beta = vec_splat(step->beta);
     const int rest = (int)(columns % LANES);
     const int64_t whole = columns - rest;
-#define AT(block, i) ((block).data + row * (block).pitch + (i))
+#define LOAD(block, i, n) vec_load_n(AT(block, i), n)
+#define FIRST(i, n) \
+    (normalized ? vec_fma(LOAD(a, i, n) - LOAD(centre, i, n), LOAD(scale, i, n), LOAD(shift, i, n)) : LOAD(a, i, n))
+#define COMPUTE(i, n) vec_store_n(AT(to, i), apply(op, FIRST(i, n), LOAD(b, i, n), LOAD(c, i, n), alpha, beta), n)
     for (int64_t row = 0; whole && row < rows; row++)
-        for (int64_t i = 0; i < whole; i += LANES)
-            vec_store(AT(to, i), apply(op, vec_load(AT(a, i)), vec_load(AT(b, i)), vec_load(AT(c, i)),
-                                       vec_load(AT(d, i)), alpha, beta));
-    for (int64_t row = 0; rest && row < rows; row++)
-        vec_store_n(AT(to, whole),
-                    apply(op, vec_load_n(AT(a, whole), rest), vec_load_n(AT(b, whole), rest),
-                          vec_load_n(AT(c, whole), rest), vec_load_n(AT(d, whole), rest), alpha, beta),
-                    rest);
+        for (int64_t i = 0; i < whole; i += LANES) COMPUTE(i, LANES);
+    for (int64_t row = 0; rest && row < rows; row++) COMPUTE(whole, rest);
 }
 
-static void run(const struct vector_step *steps, int count, const struct block *blocks, int64_t rows, int64_t columns) {
-#define STEP(op) \
-    case op: run_step(op, step, blocks, rows, columns); break
-    for (const struct vector_step *step = steps; step < steps + count; step++) {
-        switch (step->op) {
-            STEP(VECTOR_COPY);
-            STEP(VECTOR_LINEAR);
-            STEP(VECTOR_CLIP);
-            STEP(VECTOR_ABS);
-            STEP(VECTOR_SQUARE);
-            STEP(VECTOR_SQRT);
-            STEP(VECTOR_RSQRT);
-            STEP(VECTOR_RECIPROCAL);
-            STEP(VECTOR_EXP);
-            STEP(VECTOR_SIN);
-            STEP(VECTOR_COS);
-            STEP(VECTOR_ERF);
-            STEP(VECTOR_TANH);
-            STEP(VECTOR_SIGMOID);
-            STEP(VECTOR_SILU);
-            STEP(VECTOR_LEAKY_RELU);
-            STEP(VECTOR_ELU);
-            STEP(VECTOR_GELU);
-            STEP(VECTOR_GELU_TANH);
-            STEP(VECTOR_ROUND_BF16);
-            STEP(VECTOR_ROUND_F16);
-            STEP(VECTOR_ADD);
-            STEP(VECTOR_SUB);
-            STEP(VECTOR_MUL);
-            STEP(VECTOR_DIV);
-            STEP(VECTOR_MIN);
-            STEP(VECTOR_MAX);
-            STEP(VECTOR_PRELU);
-            STEP(VECTOR_SNAKE);
-            STEP(VECTOR_NORMALIZE);
-            STEP(VECTOR_NORMALIZE_CLIP);
-            STEP(VECTOR_NORMALIZE_LEAKY_RELU);
-        case VECTOR_OPS: break;
-        }
+static void run_normalized(const struct vector_step *step, const struct block *blocks, int64_t rows, int64_t columns) {
+#define NORMALIZED_STEP(op) \
+    case op: run_step(op, true, step, blocks, rows, columns); break;
+    switch (step->op) {
+        EACH_NORMALIZED_OP(NORMALIZED_STEP)
+    default: break;
     }
+}
+
+static void run_plain(const struct vector_step *step, const struct block *blocks, int64_t rows, int64_t columns) {
+#define STEP(op) \
+    case op: run_step(op, false, step, blocks, rows, columns); break
+    switch (step->op) {
+        STEP(VECTOR_COPY);
+        STEP(VECTOR_LINEAR);
+        STEP(VECTOR_CLIP);
+        STEP(VECTOR_ABS);
+        STEP(VECTOR_SQUARE);
+        STEP(VECTOR_SQRT);
+        STEP(VECTOR_RSQRT);
+        STEP(VECTOR_RECIPROCAL);
+        STEP(VECTOR_EXP);
+        STEP(VECTOR_SIN);
+        STEP(VECTOR_COS);
+        STEP(VECTOR_ERF);
+        STEP(VECTOR_TANH);
+        STEP(VECTOR_SIGMOID);
+        STEP(VECTOR_SILU);
+        STEP(VECTOR_LEAKY_RELU);
+        STEP(VECTOR_ELU);
+        STEP(VECTOR_GELU);
+        STEP(VECTOR_GELU_TANH);
+        STEP(VECTOR_ROUND_BF16);
+        STEP(VECTOR_ROUND_F16);
+        STEP(VECTOR_ADD);
+        STEP(VECTOR_SUB);
+        STEP(VECTOR_MUL);
+        STEP(VECTOR_DIV);
+        STEP(VECTOR_MIN);
+        STEP(VECTOR_MAX);
+        STEP(VECTOR_PRELU);
+        STEP(VECTOR_SNAKE);
+    case VECTOR_OPS: break;
+    }
+}
+
+static void run_steps(const struct vector_step *steps, int count, const struct block *blocks, int64_t rows,
+                      int64_t columns) {
+    for (const struct vector_step *step = steps; step < steps + count; step++)
+        (step->normalized ? run_normalized : run_plain)(step, blocks, rows, columns);
 }
 
 static void spread(struct block to, struct block from, int64_t rows, int64_t columns) {
@@ -261,4 +281,4 @@ static void weigh(struct block to, const struct taps *given, int64_t rows, int64
     }
 }
 
-const struct chain_kernels KERNEL_TABLE(chain) = {run, spread, sum_columns, sum_rows, weigh};
+const struct chain_kernels KERNEL_TABLE(chain) = {run_steps, spread, sum_columns, sum_rows, weigh};

@@ -5,9 +5,10 @@
 
 #include "plugin/kernels/isa.h"
 
+#include <stdbool.h>
 #include <stdint.h>
 
-/* The operands are a, b, c and d, in that order. */
+/* The operands are a, b and c, in that order. */
 enum vector_op {
     VECTOR_COPY,
     VECTOR_LINEAR, /* a * alpha + beta */
@@ -37,21 +38,31 @@ enum vector_op {
     VECTOR_MIN,
     VECTOR_MAX,
     VECTOR_PRELU,
-    VECTOR_SNAKE,                /* a + c * sin(b * a)^2 */
-    VECTOR_NORMALIZE,            /* (a - b) * c + d */
-    VECTOR_NORMALIZE_CLIP,       /* and then VECTOR_CLIP */
-    VECTOR_NORMALIZE_LEAKY_RELU, /* and then VECTOR_LEAKY_RELU */
+    VECTOR_SNAKE, /* a + c * sin(pi * b * a)^2 */
     VECTOR_OPS
 };
 
-enum { MAX_VECTOR_OPERANDS = 4 };
+enum { MAX_VECTOR_OPERANDS = 3 };
 
-/* `to` and `from` index the blocks. A step may write over one of its operands. */
+/* `to`, `from` and `norm` index the blocks. A step may write over one of its operands. */
 struct vector_step {
     enum vector_op op;
     int to, from[MAX_VECTOR_OPERANDS];
     float alpha, beta;
+    /* If set, a is first replaced by (a - norm[0]) * norm[1] + norm[2]. On its own that would only wait for memory,
+     * which an activation's arithmetic hides. */
+    bool normalized;
+    int norm[3];
 };
+
+#define EACH_NORMALIZED_OP(f)                                                                                      \
+    f(VECTOR_COPY) f(VECTOR_CLIP) f(VECTOR_LEAKY_RELU) f(VECTOR_PRELU) f(VECTOR_SILU) f(VECTOR_ELU) f(VECTOR_GELU) \
+        f(VECTOR_SNAKE) f(VECTOR_ADD)
+
+static inline bool can_be_normalized(int64_t op) {
+#define OR_IS(listed) || op == (listed)
+    return false EACH_NORMALIZED_OP(OR_IS);
+}
 
 /* Rows of adjacent floats, `pitch` floats apart. With a pitch of 0 all rows are the same one. */
 struct block {

@@ -34,7 +34,7 @@ struct node *node_map(struct graph *g, int op, int count, struct node *const *op
     node->is.map.alpha = alpha;
     node->is.map.beta = beta;
     node = node_add(g, node);
-    if (node && op >= VECTOR_OPS && node->kind != NODE_KNOWN)
+    if (node && op >= KNOWN_POW && node->kind != NODE_KNOWN)
         return DECLINE(g, "takes only known values, with a result of at most %d elements", MAX_KNOWN);
     return node;
 }
@@ -100,7 +100,7 @@ static struct node *as_snake(struct graph *g, struct node *x, const struct node 
         struct node *frequency = cofactor(square->operands[0]->operands[0], x);
         if (!frequency || !dwarfs(x, 1, &gain)) continue;
         if (divided) gain = node_unary(g, VECTOR_RECIPROCAL, gain);
-        return node_map(g, VECTOR_SNAKE, 3, (struct node *[]){x, frequency, gain}, 0, 0);
+        return node_map(g, VECTOR_SNAKE, 3, (struct node *[]){x, linear(g, frequency, M_1_PI, NO_OFFSET), gain}, 0, 0);
     }
     return NULL;
 }
@@ -115,16 +115,16 @@ static bool is_centred(const struct node *node) {
 static struct node *into_norm(struct graph *g, int op, const struct node *norm, struct node *small) {
     if (op == VECTOR_MUL && is_centred(norm)) {
         struct node *parts[] = {norm->operands[0], norm->operands[1], small, node_number(g, NO_OFFSET)};
-        return graph_ok(g) && dwarfs(parts[0], 2, parts + 1) ? node_map(g, VECTOR_NORMALIZE, 4, parts, 0, 0) : NULL;
+        return graph_ok(g) && dwarfs(parts[0], 2, parts + 1) ? node_map(g, MAP_NORMALIZE, 4, parts, 0, 0) : NULL;
     }
-    if (!is_map(norm, VECTOR_NORMALIZE)) return NULL;
+    if (!is_map(norm, MAP_NORMALIZE)) return NULL;
     struct node *x = norm->operands[0], *scale = norm->operands[2], *shift = norm->operands[3];
     if (!dwarfs(x, 3, (struct node *[]){scale, shift, small})) return NULL;
     const bool shifted = !is_number_for(shift, x) || shift->values[0] != 0;
     if (op == VECTOR_MUL) scale = node_binary(g, op, scale, small);
     if (shifted) shift = node_binary(g, op, shift, small);
     else if (op == VECTOR_ADD) shift = small;
-    return node_map(g, VECTOR_NORMALIZE, 4, (struct node *[]){x, norm->operands[1], scale, shift}, 0, 0);
+    return node_map(g, MAP_NORMALIZE, 4, (struct node *[]){x, norm->operands[1], scale, shift}, 0, 0);
 }
 
 /* The rewrites of a sum or a product, for one order of its operands. */

@@ -7,7 +7,7 @@
 
 enum {
     /* Each step adds its own block, and all of its operands but one may be leaves. */
-    MAX_BLOCKS = MAX_CHAIN_STEPS * MAX_VECTOR_OPERANDS + 2,
+    MAX_BLOCKS = MAX_CHAIN_STEPS * MAX_MAP_OPERANDS + 2,
     ROW_UNIT = 16,       /* floats: the widest vector */
     BLOCK_FLOATS = 1024, /* at most; a few blocks and the streams that feed them fit in L1 */
     STACK_FLOATS = 6144,
@@ -37,23 +37,29 @@ static int add_leaf(struct compiler *c, const struct node *node) {
 
 static int compile(struct compiler *c, struct node *node);
 
+static int add_operand(struct compiler *c, struct node *node, struct vector_step *step) {
+    const int block = compile(c, node);
+    if (node->uses == 1 && !c->leaves[block].view) step->to = block;
+    return block;
+}
+
+static bool is_private_norm(const struct node *node) {
+    return is_map(node, MAP_NORMALIZE) && node->inlined && node->uses == 1;
+}
+
 static int add_step(struct compiler *c, const struct node *node) {
-    struct chain *chain = c->chain;
-    struct vector_step step = {node->is.map.op, .alpha = (float)node->is.map.alpha, (float)node->is.map.beta};
-    for (int i = 0; i < node->operand_count; i++) {
-        step.from[i] = compile(c, node->operands[i]);
-        if (node->operands[i]->uses == 1 && !c->leaves[step.from[i]].view) step.to = step.from[i];
-    }
-    struct vector_step *last = chain->step_count ? &c->steps[chain->step_count - 1] : NULL;
-    if (last && last->to == step.to && last->op == VECTOR_NORMALIZE &&
-        (step.op == VECTOR_CLIP || step.op == VECTOR_LEAKY_RELU)) {
-        last->op = step.op == VECTOR_CLIP ? VECTOR_NORMALIZE_CLIP : VECTOR_NORMALIZE_LEAKY_RELU;
-        last->alpha = step.alpha;
-        last->beta = step.beta;
-        return last->to;
-    }
-    if (!step.to) c->leaves[step.to = chain->block_count++].view = NULL;
-    c->steps[chain->step_count++] = step;
+    const struct node *norm = is_map(node, MAP_NORMALIZE) ? node : NULL;
+    struct vector_step step = {norm ? VECTOR_COPY : node->is.map.op, .alpha = (float)node->is.map.alpha,
+                               (float)node->is.map.beta};
+    const int count = norm ? 1 : node->operand_count;
+    const int swapped = step.op == VECTOR_ADD && is_private_norm(node->operands[1]);
+    if (!norm && can_be_normalized(step.op) && is_private_norm(node->operands[swapped])) norm = node->operands[swapped];
+    step.normalized = norm;
+    for (int i = 0; i < count; i++)
+        step.from[i] = add_operand(c, i == 0 && norm ? norm->operands[0] : node->operands[i ^ swapped], &step);
+    for (int i = 0; norm && i < 3; i++) step.norm[i] = add_operand(c, norm->operands[1 + i], &step);
+    if (!step.to) c->leaves[step.to = c->chain->block_count++].view = NULL;
+    c->steps[c->chain->step_count++] = step;
     return step.to;
 }
 

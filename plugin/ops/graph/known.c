@@ -17,7 +17,7 @@ static double clip(double x, double least, double most) {
     return x > most ? most : x;
 }
 
-static double apply(const struct node *node, const double operands[MAX_VECTOR_OPERANDS]) {
+static double apply(const struct node *node, const double operands[MAX_MAP_OPERANDS]) {
     const double a = operands[0], b = operands[1], c = operands[2], alpha = node->is.map.alpha;
     switch (node->is.map.op) {
     case VECTOR_LINEAR: return a * alpha + node->is.map.beta;
@@ -47,8 +47,8 @@ static double apply(const struct node *node, const double operands[MAX_VECTOR_OP
     case VECTOR_MIN: return a < b || isnan(a) ? a : b;
     case VECTOR_MAX: return a > b || isnan(a) ? a : b;
     case VECTOR_PRELU: return a < 0 ? a * b : a;
-    case VECTOR_SNAKE: return a + c * sin(a * b) * sin(a * b);
-    case VECTOR_NORMALIZE: return (a - b) * c + operands[3];
+    case VECTOR_SNAKE: return a + c * pow(sin(M_PI * a * b), 2);
+    case MAP_NORMALIZE: return (a - b) * c + operands[3];
     case KNOWN_POW: return pow(a, b);
     case KNOWN_FLOOR: return floor(a);
     case KNOWN_CEIL: return ceil(a);
@@ -67,7 +67,7 @@ static struct view view_of(const struct node *node) {
 }
 
 static void compute_map(const struct graph *g, const struct node *node, const struct view *result) {
-    double broadcast[MAX_VECTOR_OPERANDS][MAX_KNOWN];
+    double broadcast[MAX_MAP_OPERANDS][MAX_KNOWN];
     for (int i = 0; i < node->operand_count; i++) {
         struct view to = *result, from = *result;
         const struct view own = view_of(node->operands[i]);
@@ -77,7 +77,7 @@ static void compute_map(const struct graph *g, const struct node *node, const st
         view_copy_bytes(&to, &from);
     }
     for (int64_t cell = 0; cell < node_elements(node); cell++) {
-        double operands[MAX_VECTOR_OPERANDS] = {0};
+        double operands[MAX_MAP_OPERANDS] = {0};
         bool unknown = false;
         for (int i = 0; i < node->operand_count; i++) {
             operands[i] = broadcast[i][cell];

@@ -9,7 +9,7 @@
 #include "plugin/kernels/chain.h"
 #include "plugin/ops/conv/engine.h"
 
-enum { MAX_KNOWN = 256, MAX_RESULTS = 3 };
+enum { MAX_KNOWN = 256, MAX_RESULTS = 3, MAX_MAP_OPERANDS = 4 };
 #define MAX_ELEMENTS ((int64_t)1 << 48)
 
 enum node_kind {
@@ -32,6 +32,21 @@ enum node_kind {
     NODE_RESULT
 };
 
+/* What a map may be besides an enum vector_op. */
+enum {
+    MAP_NORMALIZE = VECTOR_OPS, /* (a - b) * c + d */
+    /* Of known values only */
+    KNOWN_POW,
+    KNOWN_FLOOR,
+    KNOWN_CEIL,
+    KNOWN_TRUNC,
+    KNOWN_ROUND_F32,
+    KNOWN_MOD,
+    KNOWN_EQUAL,
+    KNOWN_LESS,
+    KNOWN_WHERE
+};
+
 enum { RESULT_MEAN, RESULT_VARIANCE, RESULT_SUM };
 
 enum coordinates { ASYMMETRIC, HALF_PIXEL, PYTORCH_HALF_PIXEL, ALIGN_CORNERS };
@@ -50,7 +65,7 @@ union parameters {
     int64_t axis;
     int64_t by_pixel; /* NODE_AS_F32: channels must also be adjacent */
     struct {
-        int64_t op; /* enum vector_op, or for known values enum known_op */
+        int64_t op;
         double alpha, beta;
     } map;
     int64_t order[TENON_MAX_RANK];
@@ -185,7 +200,7 @@ static inline int64_t node_elements(const struct node *node) {
 
 bool same_shape(const struct node *a, const struct node *b);
 
-static inline bool is_map(const struct node *node, enum vector_op op) {
+static inline bool is_map(const struct node *node, int op) {
     return node && node->kind == NODE_MAP && node->is.map.op == op;
 }
 
@@ -207,18 +222,6 @@ void broadcast_strides(const struct view *view, int ndim, int64_t *strides);
 void order_axes(const struct view *view, int order[TENON_MAX_RANK]);
 
 /* ---- known.c ---- */
-
-enum known_op {
-    KNOWN_POW = VECTOR_OPS,
-    KNOWN_FLOOR,
-    KNOWN_CEIL,
-    KNOWN_TRUNC,
-    KNOWN_ROUND_F32,
-    KNOWN_MOD,
-    KNOWN_EQUAL,
-    KNOWN_LESS,
-    KNOWN_WHERE
-};
 
 /* The values of a map, a concatenation or a view whose operands are known. */
 void compute_known(const struct graph *g, const struct node *node, double *values);

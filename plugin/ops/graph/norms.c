@@ -78,7 +78,7 @@ static struct node *normalize(struct graph *g, struct node *x, struct node *mean
                               struct node *scale, struct node *bias) {
     struct node *factor = node_unary(g, VECTOR_RSQRT, node_map(g, VECTOR_LINEAR, 1, &variance, 1, epsilon));
     if (scale) factor = node_binary(g, VECTOR_MUL, factor, scale);
-    return node_map(g, VECTOR_NORMALIZE, 4, (struct node *[]){x, mean, factor, bias ? bias : node_number(g, 0)}, 0, 0);
+    return node_map(g, MAP_NORMALIZE, 4, (struct node *[]){x, mean, factor, bias ? bias : node_number(g, 0)}, 0, 0);
 }
 
 static struct node *standardize(struct graph *g, struct node *x, unsigned axes, int64_t group, double epsilon,
