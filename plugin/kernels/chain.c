@@ -122,6 +122,13 @@ INLINE vec apply(const enum vector_op op, vec a, vec b, vec c, vec alpha, vec be
 
 #define AT(block, i) ((block).data + row * (block).pitch + (i))
 
+/* How far on to prefetch, in whole rows if they are short. A long step leaves few of its loads in flight, and would
+ * wait for each that misses. */
+INLINE int64_t ahead(struct block block, int64_t columns) {
+    enum { AHEAD_FLOATS = 512 };
+    return columns > AHEAD_FLOATS ? AHEAD_FLOATS : block.pitch * (AHEAD_FLOATS / (uint32_t)columns);
+}
+
 /* The loads of operands that `op` does not use fold away. */
 INLINE void run_step(const enum vector_op op, const bool normalized, const struct vector_step *step,
                      const struct block *blocks, int64_t rows, int64_t columns) {
@@ -131,12 +138,19 @@ INLINE void run_step(const enum vector_op op, const bool normalized, const struc
     const vec alpha = vec_splat(step->alpha), beta = vec_splat(step->beta);
     const int rest = (int)(columns % LANES);
     const int64_t whole = columns - rest;
+    const int64_t a_ahead = ahead(a, columns), to_ahead = ahead(to, columns);
 #define LOAD(block, i, n) vec_load_n(AT(block, i), n)
 #define FIRST(i, n) \
     (normalized ? vec_fma(LOAD(a, i, n) - LOAD(centre, i, n), LOAD(scale, i, n), LOAD(shift, i, n)) : LOAD(a, i, n))
 #define COMPUTE(i, n) vec_store_n(AT(to, i), apply(op, FIRST(i, n), LOAD(b, i, n), LOAD(c, i, n), alpha, beta), n)
     for (int64_t row = 0; whole && row < rows; row++)
-        for (int64_t i = 0; i < whole; i += LANES) COMPUTE(i, LANES);
+        for (int64_t i = 0; i < whole; i += LANES) {
+            if (op >= VECTOR_FIRST_LONG) {
+                __builtin_prefetch(AT(a, i) + a_ahead);
+                __builtin_prefetch(AT(to, i) + to_ahead);
+            }
+            COMPUTE(i, LANES);
+        }
     for (int64_t row = 0; rest && row < rows; row++) COMPUTE(whole, rest);
 }
 

@@ -15,6 +15,17 @@ enum vector_op {
     VECTOR_CLIP,   /* to [alpha, beta] */
     VECTOR_ABS,
     VECTOR_SQUARE,
+    VECTOR_LEAKY_RELU,
+    VECTOR_ROUND_BF16,
+    VECTOR_ROUND_F16,
+    VECTOR_ADD,
+    VECTOR_SUB,
+    VECTOR_MUL,
+    VECTOR_MIN,
+    VECTOR_MAX,
+    VECTOR_PRELU,
+    VECTOR_FIRST_LONG, /* These take ten cycles or more. */
+    VECTOR_DIV = VECTOR_FIRST_LONG,
     VECTOR_SQRT,
     VECTOR_RSQRT,
     VECTOR_RECIPROCAL,
@@ -25,19 +36,9 @@ enum vector_op {
     VECTOR_TANH,
     VECTOR_SIGMOID,
     VECTOR_SILU,
-    VECTOR_LEAKY_RELU,
     VECTOR_ELU,
     VECTOR_GELU,
     VECTOR_GELU_TANH,
-    VECTOR_ROUND_BF16,
-    VECTOR_ROUND_F16,
-    VECTOR_ADD,
-    VECTOR_SUB,
-    VECTOR_MUL,
-    VECTOR_DIV,
-    VECTOR_MIN,
-    VECTOR_MAX,
-    VECTOR_PRELU,
     VECTOR_SNAKE, /* a + c * sin(pi * b * a)^2 */
     VECTOR_OPS
 };

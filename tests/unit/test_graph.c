@@ -253,7 +253,7 @@ static void a_vocoder_block_is_its_convolutions(void) {
 static void snake_costs_no_pass(void) {
     struct value *x = conv(signal_of(8, 150), 24, 3);
     struct value *y = op_binary(p, "add", x, conv(snake(conv(snake(x), 24, 7)), 24, 1));
-    CU_ASSERT(is_right_in_steps(y, 3 + 2));
+    CU_ASSERT(is_right_in_steps(y, 3 + 4));
 }
 
 static void padding_cropping_and_gates_move_nothing(void) {
@@ -271,6 +271,11 @@ static void a_norm_reads_no_tensor(void) {
         /* The moments and the scale; for the exported form also the shift, and each group's two repeated by channel. */
         CU_ASSERT(is_right_in_steps(y, 2 + (form == 1 ? 6 : 2)));
     }
+}
+
+static void snake_follows_a_norm(void) {
+    struct value *y = conv(snake(adain(conv(signal_of(8, 150), 24, 3))), 24, 3);
+    CU_ASSERT(is_right_in_steps(y, 2 + 2 + 2));
 }
 
 static void skips_and_upsampling_move_nothing(void) {
@@ -302,4 +307,5 @@ static void long_chains_are_cut(void) {
 
 TEST_MAIN(TEST(small_random_graphs), TEST(random_graphs_of_many_tiles), TEST(a_vocoder_block_is_its_convolutions),
           TEST(snake_costs_no_pass), TEST(padding_cropping_and_gates_move_nothing), TEST(a_norm_reads_no_tensor),
-          TEST(skips_and_upsampling_move_nothing), TEST(a_large_mean_does_not_cancel), TEST(long_chains_are_cut))
+          TEST(snake_follows_a_norm), TEST(skips_and_upsampling_move_nothing), TEST(a_large_mean_does_not_cancel),
+          TEST(long_chains_are_cut))

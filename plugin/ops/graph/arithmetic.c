@@ -86,6 +86,8 @@ static bool dwarfs(const struct node *x, int count, struct node *const *others) 
 
 /* The other operand of a product that has `factor` as one. */
 static struct node *cofactor(const struct node *product, const struct node *factor) {
+    const struct origin *origin = product->origin;
+    if (origin && origin->kind == ORIGIN_SCALED && origin->x == factor) return origin->scale;
     if (!is_map(product, VECTOR_MUL)) return NULL;
     if (product->operands[0] == factor) return product->operands[1];
     return product->operands[1] == factor ? product->operands[0] : NULL;
@@ -112,7 +114,7 @@ static bool is_centred(const struct node *node) {
 }
 
 /* A norm takes in the scales and shifts that follow it, so that only the small tensors see them. */
-static struct node *into_norm(struct graph *g, int op, const struct node *norm, struct node *small) {
+static struct node *into_norm(struct graph *g, int op, struct node *norm, struct node *small) {
     if (op == VECTOR_MUL && is_centred(norm)) {
         struct node *parts[] = {norm->operands[0], norm->operands[1], small, node_number(g, NO_OFFSET)};
         return graph_ok(g) && dwarfs(parts[0], 2, parts + 1) ? node_map(g, MAP_NORMALIZE, 4, parts, 0, 0) : NULL;
@@ -124,7 +126,8 @@ static struct node *into_norm(struct graph *g, int op, const struct node *norm, 
     if (op == VECTOR_MUL) scale = node_binary(g, op, scale, small);
     if (shifted) shift = node_binary(g, op, shift, small);
     else if (op == VECTOR_ADD) shift = small;
-    return node_map(g, MAP_NORMALIZE, 4, (struct node *[]){x, norm->operands[1], scale, shift}, 0, 0);
+    struct node *merged = node_map(g, MAP_NORMALIZE, 4, (struct node *[]){x, norm->operands[1], scale, shift}, 0, 0);
+    return op == VECTOR_MUL ? with_origin(g, merged, (struct origin){ORIGIN_SCALED, norm, .scale = small}) : merged;
 }
 
 /* The rewrites of a sum or a product, for one order of its operands. */

@@ -86,7 +86,7 @@ union parameters {
 
 /* What a node is equal to, where it took several to say so. A later node may use that and skip them. */
 struct origin {
-    enum { ORIGIN_NONE, ORIGIN_PAD, ORIGIN_REPEAT, ORIGIN_INSTANCE_NORM } kind;
+    enum { ORIGIN_NONE, ORIGIN_PAD, ORIGIN_REPEAT, ORIGIN_INSTANCE_NORM, ORIGIN_SCALED } kind;
     struct node *x;
     enum padding_mode mode;
     int64_t before[3], after[3], repeat[3]; /* for the axes D, H and W */
