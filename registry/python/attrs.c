@@ -35,6 +35,12 @@ static bool read_value(TenonAttr *attr, union numbers *numbers, PyObject *value)
         attr->count = (uint32_t)length;
         return attr->values && length <= UINT32_MAX;
     }
+    if (PyBytes_CheckExact(value) && PyBytes_Size(value) % sizeof(int64_t) == 0) { /* Any number of integers, as they lie in memory. */
+        attr->type = TENON_ATTR_INTS;
+        attr->values = PyBytes_AsString(value);
+        attr->count = (uint32_t)(PyBytes_Size(value) / sizeof(int64_t));
+        return true;
+    }
     PyObject *tuple = PyLong_Check(value) || PyFloat_Check(value) ? NULL : PySequence_Tuple(value);
     if (!tuple) { /* A scalar, which may be an array of no dimensions. */
         if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_TypeError)) return false;

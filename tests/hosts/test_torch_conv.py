@@ -62,6 +62,7 @@ BAD_CALLS = {
     "groups": lambda: F.conv2d(X, W, groups=0),
     "kernel larger than x": lambda: F.conv2d(X, W, dilation=2),
     "negative padding": lambda: F.conv2d(X, W[..., :1, :1], padding=-1),
+    "empty axis": lambda: F.conv2d(X[..., :0], W, padding=2),
     "zero stride": lambda: F.conv2d(X, W, stride=0),
     "weight's rank": lambda: F.conv2d(X, W[0]),
     "weight's dtype": lambda: F.conv2d(X, W.half()),

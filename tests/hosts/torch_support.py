@@ -1,6 +1,7 @@
 """Compares a function's outcome under tenon.torch.enable() with its outcome on stock PyTorch."""
 
 import contextlib
+from unittest import mock
 
 import torch
 from torch.utils._pytree import tree_leaves
@@ -29,6 +30,29 @@ def enabled():
         yield
     finally:
         tenon.torch.disable()
+
+
+@contextlib.contextmanager
+def without_inductor():
+    """Lets backend="tenon" run the graph that it would give to Inductor's compiler as it is."""
+    from functorch.compile import make_boxed_func
+
+    torch.compiler.reset()
+    tenon.reset_stats()
+    with (
+        mock.patch("tenon.torch._backend.compile_fx_inner", lambda module, *_, **__: make_boxed_func(module.forward)),
+        torch._functorch.config.patch(enable_autograd_cache=False),
+    ):
+        yield
+
+
+def left_to_inductor():
+    """Maps each operator to the reasons that the report gives."""
+    left = {}
+    for name, reason, *_ in tenon._core.stat_rows():
+        if reason.startswith("left to Inductor"):
+            left[name] = left.get(name, "") + reason
+    return left
 
 
 def layout(tensor):

@@ -24,7 +24,9 @@ static int32_t tensor_to_pyobject(AtenTensorHandle handle, PyObject *type, PyObj
     (void)type;
     AtenTensorHandle stolen;
     if (shim.assign_tensors_out(handle, &stolen)) return 1;
-    *object = PyObject_CallFunction(from_capsule, "N", PyCapsule_New(stolen, NULL, NULL));
+    PyObject *list = PyObject_CallFunction(from_capsule, "([N])", PyCapsule_New(stolen, NULL, NULL));
+    *object = list ? PySequence_GetItem(list, 0) : NULL;
+    Py_XDECREF(list);
     return !*object;
 }
 
@@ -73,7 +75,7 @@ bool torch_load_older(void) {
     shim.get_num_threads = get_num_threads;
     PyObject *aoti = PyImport_ImportModule("torch._C._aoti");
     const bool found = aoti && (to_capsule = PyObject_GetAttrString(aoti, "unsafe_alloc_void_ptr_from_tensor")) &&
-                       (from_capsule = PyObject_GetAttrString(aoti, "alloc_tensor_by_stealing_from_void_ptr"));
+                       (from_capsule = PyObject_GetAttrString(aoti, "alloc_tensors_by_stealing_from_void_ptrs"));
     Py_XDECREF(aoti);
     return found && (aten_thread_count = torch_symbol("_ZN2at15get_num_threadsEv")) &&
            (omp_parallel = torch_symbol("GOMP_parallel"));

@@ -5,7 +5,7 @@ import sys
 from tenon import _core
 
 _HOSTS = {"torch": "PyTorch", "onnxruntime": "ONNX Runtime", "jax": "JAX"}
-_NOTES = ("session", "cache")  # Rows of these names are about no single operator.
+_NOTES = ("session", "region", "cache")  # Rows of these names are about no single operator.
 
 
 def stats() -> dict[str, int]:

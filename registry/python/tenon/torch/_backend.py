@@ -1,0 +1,101 @@
+"""torch.compile(model, backend="tenon"): regions around convolutions run in the `graph` operator, the rest in Inductor."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch._functorch.config
+import torch._inductor
+from torch import Tensor
+from torch._dynamo.repro.after_dynamo import WrapBackendDebug
+from torch._guards import detect_fake_mode
+from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+from torch._inductor.decomposition import select_decomp_table
+from torch.fx import GraphModule
+
+import tenon
+from tenon import _core
+from tenon.torch._hooks import Scope
+from tenon.torch._rewrite import call_regions, note, take_apart
+from tenon.torch._translate import KEPT
+from tenon.torch._whole import keep_whole
+
+
+def backend(
+    module: GraphModule, examples: Sequence[Any], mode: str | None = None, options: Any = None, name: Any = None
+) -> Any:
+    """The entry point. `mode` and `options` are Inductor's."""
+    settings = {**torch._inductor.list_mode_options(mode or "default"), **(options or {})}
+    if not any(map(_may_be_layer, module.graph.nodes)):
+        note("region\tnone in a graph without a convolution or a pool, which Inductor has whole")
+        return compile_fx(module, examples, config_patches=settings)
+
+    keep_whole(module)
+    table = select_decomp_table()
+    recorded = any(
+        _requires_grad(node.meta.get("example_value")) for node in module.graph.nodes if node.op != "placeholder"
+    )
+    with (
+        # The cache of traced graphs does not know the backend. It would also skip `_compile`, which training needs.
+        torch.compiler.config.patch(cache_key_tag=f"{torch.compiler.config.cache_key_tag} {_identity()}"),
+        torch._functorch.config.patch({"enable_autograd_cache": False} if recorded else {}),
+    ):
+        return compile_fx(
+            module,
+            examples,
+            inner_compile=partial(_compile, table),
+            config_patches={**settings, "freezing": False},  # which would give the convolutions to oneDNN
+            decompositions=table if recorded else {op: how for op, how in table.items() if op not in KEPT},
+        )
+
+
+def _may_be_layer(node: torch.fx.Node) -> bool:
+    name = getattr(node.target, "__name__", "")
+    return node.op == "call_module" or "conv" in name or "max_pool" in name or "max_unpool" in name
+
+
+def _requires_grad(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.grad_fn is not None
+
+
+@cache
+def _identity() -> str:
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    return f"tenon {tenon.__version__} {hashlib.sha256(sources).hexdigest()}"
+
+
+def _compile(table: dict[Any, Any], module: GraphModule, examples: Sequence[Any], **how: Any) -> Any:
+    """Stands between the tracing of an ATen graph and Inductor's compiler."""
+    inference = how.get("is_inference", False)
+    with detect_fake_mode(examples):  # type: ignore[union-attr]
+        if inference:
+            call_regions(module, how["static_input_idxs"])
+        take_apart(module, table)
+    compiled: Any = compile_fx_inner(module, examples, **how)
+    if not inference:
+        compiled.current_callable = partial(_run_recorded, compiled.current_callable)
+    return compiled
+
+
+def _run_recorded(function: Callable[..., Any], *args: Any) -> Any:
+    """Inductor leaves convolutions to ATen, and so to the hooks. A backward pass runs outside the model's scope."""
+    note("region\tnone in a call that records gradients: its layers run one by one")
+    with Scope(training=not _core.in_eval_mode()):
+        return function(*args)
+
+
+# What Dynamo leaves to eager PyTorch, such as an LSTM or a frame with too many graph breaks, also runs in Tenon.
+backend.backend_ctx_ctor = Scope  # type: ignore[attr-defined]
+
+
+def _forward_context(wrapper: Any, name: str) -> Any:
+    """Dynamo looks for that attribute on its wrapper of torch.compile's wrapper, which does not pass it on."""
+    if name == "backend_ctx_ctor" and getattr(vars(wrapper).get("__wrapped__"), "compiler_fn", None) is backend:
+        return Scope
+    raise AttributeError(name)
+
+
+WrapBackendDebug.__getattr__ = _forward_context  # type: ignore[attr-defined]
