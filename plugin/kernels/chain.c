@@ -290,7 +290,7 @@ static void weigh(struct block to, const struct taps *given, int64_t rows, int64
             vec sum = vec_load_n(from, n) * taps.first;
             for (int64_t tap = 1; tap < taps.count; tap++)
                 sum = vec_fma(vec_load_n(from + tap * taps.stride, n), vec_splat(taps.rest), sum);
-            vec_store_n(AT(to, i), sum, n);
+            vec_store_n(AT(to, i), taps.divisor == 1 ? sum : sum / taps.divisor, n);
         }
     }
 }

@@ -71,11 +71,12 @@ struct block {
     int64_t pitch;
 };
 
-/* The sum of `count` blocks that are `stride` floats apart: the first times `first`, and the others times `rest`. */
+/* The sum of `count` blocks that are `stride` floats apart, the first times `first` and the others times `rest`, over
+ * `divisor`. So the average of whole numbers is exact where it is whole. */
 struct taps {
     struct block block;
     int64_t count, stride;
-    float first, rest;
+    float first, rest, divisor;
 };
 
 struct chain_kernels {

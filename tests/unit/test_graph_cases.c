@@ -101,6 +101,15 @@ static void a_crop_is_not_taken_for_less_padding(void) {
                     SHAPE(1, 1, 3), VALUES(5, 9, 7)));
 }
 
+static void a_mask_is_counted_exactly(void) {
+    struct tensor *mask = ramp(SHAPE(1, 1, 42), 1, 0), *ones = constant(ramp(SHAPE(1, 1, 41), 1, 0));
+    CU_ASSERT(gives_as(F32, GRAPH(X_AND_W "c = conv(x, w); y = div(c, 41); output(y)", mask, ones), SHAPE(1, 1, 2),
+                       VALUES(1, 1), 0));
+    CU_ASSERT(gives_as(F32, GRAPH(X_AND_W "y = avg_pool(x, kernel=41, stride=1); output(y)", mask, ones),
+                       SHAPE(1, 1, 2), VALUES(1, 1), 0));
+    CU_ASSERT(gives_as(F32, GRAPH(X_AND_W "y = mean(w); output(y)", mask, ones), SHAPE(1, 1, 1), VALUES(1), 0));
+}
+
 static void padding_is_not_activated(void) {
     struct test_call call = GRAPH(X_AND_W "s = sigmoid(x); t = add(s, 1); y = conv(t, w, padding=1); output(y)",
                                   ramp(SHAPE(1, 1, 3), 0, 0), ramp(SHAPE(1, 1, 3), 1, 0));
@@ -376,8 +385,9 @@ static void the_longest_program_runs_and_a_longer_one_is_declined(void) {
 TEST_MAIN(TEST(groups_stay_apart), TEST(same_padding_counts_dilation_and_puts_the_odd_cell_last),
           TEST(a_full_size_constant_is_added), TEST(a_residual_that_lives_on_is_unchanged),
           TEST(an_f64_operand_is_declined_not_narrowed), TEST(batch_norm_scales_the_bias_too),
-          TEST(a_crop_is_not_taken_for_less_padding), TEST(padding_is_not_activated), TEST(amounts_follow_from_shapes),
-          TEST(unknown_sizes_give_unknown_sizes), TEST(cells_move_as_the_hosts_move_them), TEST(sums_and_norms),
-          TEST(functions_are_accurate_everywhere), TEST(each_lstm_packs_its_own_weights),
-          TEST(a_plan_serves_any_program_and_length_without_growing), TEST(the_workspace_holds_only_what_is_live),
-          TEST(a_message_names_the_node_and_the_rule), TEST(the_longest_program_runs_and_a_longer_one_is_declined))
+          TEST(a_crop_is_not_taken_for_less_padding), TEST(a_mask_is_counted_exactly), TEST(padding_is_not_activated),
+          TEST(amounts_follow_from_shapes), TEST(unknown_sizes_give_unknown_sizes),
+          TEST(cells_move_as_the_hosts_move_them), TEST(sums_and_norms), TEST(functions_are_accurate_everywhere),
+          TEST(each_lstm_packs_its_own_weights), TEST(a_plan_serves_any_program_and_length_without_growing),
+          TEST(the_workspace_holds_only_what_is_live), TEST(a_message_names_the_node_and_the_rule),
+          TEST(the_longest_program_runs_and_a_longer_one_is_declined))

@@ -3,6 +3,7 @@
 
 #include <float.h>
 #include <math.h>
+#include <stdlib.h>
 
 /* Adding this changes no value, not even -0. */
 #define NO_OFFSET (-0.0)
@@ -68,7 +69,9 @@ static struct node *with_number(struct graph *g, int op, struct node *a, struct 
     if (op == VECTOR_SUB) return first ? linear(g, x, -1, number) : linear(g, x, 1, -number);
     if (op == VECTOR_MUL) return linear(g, x, number, NO_OFFSET);
     if (op == VECTOR_DIV && first && number == 1) return node_unary(g, VECTOR_RECIPROCAL, x);
-    if (op == VECTOR_DIV && !first && fabs(number) >= FLT_MIN && fabs(number) <= 1 / FLT_MIN)
+    /* Any other reciprocal is rounded, and 41 / 41 would not be 1. */
+    int exponent;
+    if (op == VECTOR_DIV && !first && fabs(frexp(number, &exponent)) == 0.5 && abs(exponent) < FLT_MAX_EXP - 2)
         return linear(g, x, 1 / number, NO_OFFSET);
     if (op == VECTOR_MAX && !isnan(number)) return clip(g, x, number, INFINITY);
     if (op == VECTOR_MIN && !isnan(number)) return clip(g, x, -INFINITY, number);

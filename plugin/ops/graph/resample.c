@@ -20,14 +20,17 @@ static float source_position(const struct resample *r, int64_t cell, int64_t in,
 }
 
 /* Sets the count and the weights, and returns the first cell. */
-static int64_t find_taps(const struct resample *r, int64_t cell, int64_t in, int64_t out, struct taps *taps) {
+static inline int64_t find_taps(const struct resample *r, int64_t cell, int64_t in, int64_t out, struct taps *taps) {
     if (r->method == AVERAGE) {
         const int64_t start = cell * r->stride - r->pad, end = min64(start + r->kernel, in + r->pad_end);
         taps->count = min64(end, in) - max64(start, 0);
-        taps->first = taps->rest = 1.F / (float)(r->count_pad ? end - start : taps->count);
+        taps->first = taps->rest = 1;
+        taps->divisor = (float)(r->count_pad ? end - start : taps->count);
         return max64(start, 0);
     }
-    const float position = fminf(fmaxf(source_position(r, cell, in, out), 0), (float)(in - 1));
+    float position = source_position(r, cell, in, out);
+    position = position > 0 ? position : 0;
+    position = position < (float)(in - 1) ? position : (float)(in - 1);
     int64_t first = (int64_t)position;
     const float fraction = position - (float)first;
     if (r->method == NEAREST_CEIL) first += fraction > 0;
@@ -36,6 +39,7 @@ static int64_t find_taps(const struct resample *r, int64_t cell, int64_t in, int
     taps->count = r->method == LINEAR && first < in - 1 ? 2 : 1;
     taps->first = taps->count == 2 ? 1 - fraction : 1;
     taps->rest = fraction;
+    taps->divisor = 1;
     return min64(first, in - 1);
 }
 
@@ -162,26 +166,49 @@ struct resampling_job {
     int64_t columns; /* of y, in a tile: a part of a line along W */
 };
 
+/* Across lines, all of a line's pixels have the same taps. */
+static void resample_across(const struct resampling_job *job, struct block to, struct block from, int64_t cell,
+                            int64_t pixels) {
+    const struct view *x = &job->x, *y = &job->y;
+    const int64_t channels = y->shape[DIM_C];
+    struct taps taps = {from, .stride = x->stride[job->axis]};
+    taps.block.data += find_taps(job->how, cell, x->shape[job->axis], y->shape[job->axis], &taps) * taps.stride;
+    if (to.pitch == channels && from.pitch == channels) chain_kernels()->weigh(to, &taps, 1, pixels * channels);
+    else chain_kernels()->weigh(to, &taps, pixels, channels);
+}
+
+static void resample_along(const struct resampling_job *job, struct block to, struct block line, int64_t cell,
+                           int64_t pixels) {
+    enum { FEW_CHANNELS = 3 }; /* which would not repay the call of a kernel for each pixel */
+    const struct resample how = *job->how;
+    const int64_t channels = job->y.shape[DIM_C], in = job->x.shape[DIM_W], out = job->y.shape[DIM_W];
+    for (; pixels > 0; pixels--, cell++, to.data += to.pitch) {
+        struct taps taps = {line, .stride = line.pitch};
+        taps.block.data += find_taps(&how, cell, in, out, &taps) * line.pitch;
+        if (channels > FEW_CHANNELS) chain_kernels()->weigh(to, &taps, 1, channels);
+        for (int64_t c = 0; channels <= FEW_CHANNELS && c < channels; c++) {
+            float sum = taps.block.data[c] * taps.first;
+            for (int64_t tap = 1; tap < taps.count; tap++) sum += taps.block.data[c + tap * line.pitch] * taps.rest;
+            to.data[c] = sum / taps.divisor;
+        }
+    }
+}
+
 static void resample_tile(void *closure, int64_t tile, void *scratch) {
     const struct resampling_job *job = closure;
     const struct view *x = &job->x, *y = &job->y;
-    int64_t at[DIMS] = {0}, count, one;
+    int64_t at[DIMS] = {0}, pixels, one;
     (void)scratch;
-    take_part(&tile, y->shape[DIM_W], job->columns, &at[DIM_W], &count);
+    take_part(&tile, y->shape[DIM_W], job->columns, &at[DIM_W], &pixels);
     take_part(&tile, y->shape[DIM_H], 1, &at[DIM_H], &one);
     take_part(&tile, y->shape[DIM_D], 1, &at[DIM_D], &one);
     at[DIM_N] = tile;
-    const int64_t rows = job->axis == DIM_W ? 1 : count;
-    for (; count > 0; count -= rows, at[DIM_W] += rows) {
-        struct taps taps = {{(float *)x->data, x->stride[DIM_W]}, .stride = x->stride[job->axis]};
-        struct block to = {(float *)y->data, y->stride[DIM_W]};
-        const int64_t first = find_taps(job->how, at[job->axis], x->shape[job->axis], y->shape[job->axis], &taps);
-        for (int d = 0; d < DIMS; d++) {
-            taps.block.data += (d == job->axis ? first : at[d]) * x->stride[d];
-            to.data += at[d] * y->stride[d];
-        }
-        chain_kernels()->weigh(to, &taps, rows, y->shape[DIM_C]);
+    struct block to = {(float *)y->data, y->stride[DIM_W]}, from = {(float *)x->data, x->stride[DIM_W]};
+    for (int d = 0; d < DIMS; d++) {
+        if (d != job->axis) from.data += at[d] * x->stride[d];
+        to.data += at[d] * y->stride[d];
     }
+    (job->axis == DIM_W ? resample_along : resample_across)(job, to, from, at[job->axis], pixels);
 }
 
 static bool run_resample(struct call *call, struct step *step) {
