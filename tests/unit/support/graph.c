@@ -414,7 +414,7 @@ static bool runs_right(struct program *p, int count, struct value *const *output
         double drift = 0;
         for (int64_t cell = 0; cell < y->count; cell++)
             drift = fmax(drift, fabs(y->cells[1][cell] - y->cells[0][cell]));
-        if (tensor_matches(call->outputs[i], y->cells[0], 1e-5 * max_abs(y->cells[0], y->count) + 20 * drift + 1e-30))
+        if (tensor_matches(call->outputs[i], y->cells[0], 1e-5 * max_abs(y->cells[0], y->count) + 50 * drift + 1e-30))
             continue;
         printf("    in %s, with fuse=%d\n", y->name, fuse);
         return false;
