@@ -300,7 +300,7 @@ static void a_plan_serves_any_program_and_length_without_growing(void) {
 static char *repeated(const char *start, const char *format, int count, const char *end) {
     char *text = (char *)doubles_new(8 * count + 64), *at = stpcpy(text, start);
     for (int i = 0; i < count; i++) at += sprintf(at, format, i + 1, i);
-    memcpy(at, end, strlen(end));
+    memcpy(at, end, strlen(end) + 1);
     return text;
 }
 

@@ -112,11 +112,13 @@ static void start_walk(struct walk *walk, const struct chain *chain, const struc
                        const struct view *to) {
     int order[TENON_MAX_RANK];
     order_axes(to, order);
-    for (int b = 0; b < walk->count; b++) {
+    walk->cursors[0].view = to;
+    walk->cursors[0].data = to->data;
+    for (int b = 1; b < walk->count; b++) {
         struct cursor *cursor = &walk->cursors[b];
-        cursor->view = b ? chain->leaves[b].view : to;
+        cursor->view = chain->leaves[b].view;
         cursor->data = cursor->view ? cursor->view->data : NULL;
-        for (int d = 0; b && cursor->view && d < to->ndim; d++)
+        for (int d = 0; cursor->view && d < to->ndim; d++)
             cursor->data += region->start[d] * chain->leaves[b].stride[d] * cursor->view->item;
     }
     for (int i = 0; i < to->ndim; i++) {
@@ -220,7 +222,7 @@ void chain_run(const struct chain *chain, const struct region *region, const str
     struct block blocks[chain->block_count];
     struct walk walk = {.count = chain->block_count, .cursors = cursors};
     start_walk(&walk, chain, region, to);
-    if (chain->step_count == 0) {
+    if (walk.count == 2 && chain->step_count == 0) {
         copy_leaf(&walk);
         return;
     }

@@ -112,41 +112,41 @@ struct node {
     int ndim, operand_count;
     int64_t shape[TENON_MAX_RANK];
     bool constant; /* it stays the same while the plan lives */
+    bool by_pixel; /* it comes from a convolution, and so is best kept channels-last */
     union parameters is;
 
     uint64_t digest[2];     /* of all the above, the operands and the values: what it computes */
     struct node **operands; /* only a nested call has NULL among them */
     double *values;         /* NODE_KNOWN, in row-major order. NaN where the graph is symbolic: unknown. */
-    bool by_pixel;          /* it comes from a convolution, and so is best kept channels-last */
     const struct origin *origin;
     struct node *results[MAX_RESULTS];
     const struct nested *nested;
     struct place place;
-    int number; /* operands have lower ones */
     struct node *previous, *next, *same_bucket;
+    int number; /* operands have lower ones */
 
     /* Set by fuse.c */
     int uses;
     struct node *consumer; /* one of them */
-    bool inlined;          /* it is computed inside its consumers' steps, and never stored */
-    bool summed;           /* a norm needs its sums over the pixels */
-    struct node *producer; /* a stored map that is the epilogue of this convolution */
+    struct node *producer; /* of a stored map: the convolution whose epilogue it is */
     struct fusion {
-        struct node *root, *latest_conv;
-        bool shared, pinned; /* several groups use it; it must be stored */
-        int steps, streams;
+        struct node *root, *latest_conv; /* of its group; and the last that it follows through maps alone */
+        int steps, streams;              /* of a root: its chain's maps, and its leaves of full size */
+        bool shared, pinned;             /* several groups use it; it must be stored */
     } fusion;
+    bool inlined; /* it is computed inside its consumers' steps, and never stored */
+    bool summed;  /* a norm needs its sums over the pixels */
 
     /* Set by schedule.c for a node that is stored or a view */
+    int output; /* 1 + the output that it is written to directly */
     struct view view;
     struct buffer *buffer; /* NULL: memory of the host's or of the call's, at view.data */
     int64_t offset;        /* bytes into the buffer */
     const struct tile_sums *sums;
-    int output; /* 1 + the output that it is written to directly */
     struct {
         const struct chain *chain;
         int block;
-    } compiled; /* chain.c */
+    } compiled; /* chain.c: the latest chain that holds it, and where */
 };
 
 struct graph {

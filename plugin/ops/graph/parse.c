@@ -60,8 +60,9 @@ static bool missing(struct graph *g, struct reader *r, const char *due) {
 }
 
 static bool read_token(struct graph *g, struct reader *r, const char *due, struct span *token) {
-    if (!in_token(peek(r))) return missing(g, r, due);
-    token->text = r->at;
+    const bool found = in_token(peek(r));
+    *token = (struct span){r->at, 0};
+    if (!found) return missing(g, r, due);
     while (r->at < r->end && in_token(*r->at)) r->at++;
     token->length = (int)(r->at - token->text);
     return true;

@@ -98,7 +98,7 @@ struct integer_list axes_attribute(struct statement *s, const char *key, int fal
         for (int i = 0; axes.at && i < fallback; i++) axes.at[i] = i;
     }
     unsigned seen = 0;
-    for (int i = 0; graph_ok(s->g) && i < axes.count; i++) {
+    for (int i = 0; axes.at && graph_ok(s->g) && i < axes.count; i++) {
         axes.at[i] = from_start(s->g, key, axes.at[i], ndim);
         if (seen >> axes.at[i] & 1)
             graph_fail(s->g, TENON_INVALID, "%s names axis %d twice; they must differ", key, (int)axes.at[i]);

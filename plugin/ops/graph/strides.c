@@ -29,7 +29,7 @@ void broadcast_strides(const struct view *view, int ndim, int64_t *strides) {
 bool view_through(const struct node *node, const struct view *of, struct view *view, int64_t *offset) {
     *offset = 0;
     if (node->kind == NODE_RESHAPE) return view_reshaped(of, node->ndim, node->shape, view);
-    int64_t strides[TENON_MAX_RANK];
+    int64_t strides[TENON_MAX_RANK] = {0};
     broadcast_strides(of, node->ndim, strides);
     *view = view_dense(of->data, of->dtype, node->ndim, node->shape);
     for (int d = 0; d < node->ndim; d++) {

@@ -18,7 +18,7 @@ static bool next_cell(const struct value *v, struct cell *cell) {
         cell->at[d] = rest % v->shape[d];
     return cell->lane < 2 && v->count > 0;
 }
-#define EACH_CELL(v, c) for (struct cell c = {.number = -1}; next_cell(v, &c);)
+#define EACH_CELL(v, c) for (struct cell c = {.number = -1}; next_cell(v, &(c));)
 
 /* The cell of v under an index of `ndim` dimensions, with broadcasting. */
 static double *cell_of(const struct value *v, const struct cell *cell, int ndim) {
@@ -265,7 +265,7 @@ struct value *op_group_norm(struct program *p, struct value *x, int64_t groups, 
            affine ? bias->name : "_");
     if (groups) append(p, ", groups=%d", (int)groups);
     append(p, ")");
-    const int64_t size = x->count ? x->count / x->shape[0] / (groups ? groups : x->shape[1]) : 0;
+    const int64_t size = x->count ? x->count / x->shape[0] / (groups ? groups : x->shape[1]) : 1;
     double mean = 0, variance = 0;
     EACH_CELL (y, c) {
         const double *from = &x->cells[c.lane][c.number];

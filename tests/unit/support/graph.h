@@ -36,7 +36,7 @@ struct window {
 };
 
 /* Makes its own weights, unless it is given one. */
-struct value *op_conv(struct program *p, struct value *x, struct value **weight, int64_t channels, int64_t groups,
+struct value *op_conv(struct program *p, struct value *x, struct value **given, int64_t channels, int64_t groups,
                       struct window w, bool transposed);
 struct value *op_pool(struct program *p, struct value *x, struct window w, bool average, bool count_pad);
 
