@@ -51,6 +51,7 @@ def from_graph(graph, shapes="dynamic"):
 def session_options(**config):
     options = ort.SessionOptions()
     options.log_severity_level = 4
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # Tests share the CPUs.
     for key, value in config.items():
         options.add_session_config_entry(f"session.{key}", value)
     return options

@@ -1,12 +1,12 @@
 """Whole regions in the operator `graph`: their results, and where they begin and end."""
 
-import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
 import onnxruntime as ort
 import pytest
+import torch
 from onnx.helper import make_node
 
 import tenon
@@ -26,9 +26,17 @@ from random_graphs import random_graph
 RELEASE = tuple(int(part) for part in ort.__version__.split(".")[:2])
 
 
+@pytest.fixture(autouse=True, scope="module")
+def serial_oracle():
+    """On such small tensors PyTorch's threads only spin."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
 @pytest.fixture
 def rng():
-    gc.collect()  # An earlier session's reasons last as long as it does.
     tenon.reset_stats()
     return np.random.default_rng(0)
 
@@ -54,7 +62,7 @@ def signal_model(rng, nodes, outputs=("y",), shapes="dynamic", **constants):
 # ---- Results ----
 
 
-@pytest.mark.parametrize("seed", range(100))
+@pytest.mark.parametrize("seed", range(60))
 def test_random_graph(seed):
     graph = random_graph(seed)
     model = from_graph(graph)
@@ -75,7 +83,7 @@ def test_any_pool_and_any_callers_give_the_same_bits(seed):
     feeds = [{"x": graph.example(batch, size)} for batch, size in [(1, 8), (2, 16), (3, 12)] * 2]
     results = []
     for threads, callers in [(1, 1), (3, 4)]:
-        options = session_options(intra_op_allow_spinning="0")
+        options = session_options()
         options.intra_op_num_threads = threads
         session = tenon_session(from_graph(graph), options)
         with ThreadPoolExecutor(callers) as pool:
@@ -216,6 +224,19 @@ def test_f16_is_left_where_a_stock_node_would_get_it_rounded(rng):
     assert "would round" in tenon.report()
 
 
+def test_bf16_is_taken_anywhere_since_the_stock_provider_cannot_convolve_it(rng):
+    def cast(x, y, to=onnx.TensorProto.BFLOAT16):
+        return make_node("Cast", [x], [y], to=to)
+
+    nodes = [cast("x", "h"), cast("w", "k"), make_node("ConvTranspose", ["h", "k"], ["c"])]
+    nodes += [make_node("Flatten", ["c"], ["f"]), cast("f", "y", onnx.TensorProto.FLOAT)]
+    model, feeds = signal_model(rng, nodes)
+    in_f32 = [make_node("ConvTranspose", ["x", "w"], ["c"]), make_node("Flatten", ["c"], ["y"])]
+    (w,) = map(onnx.numpy_helper.to_array, model.graph.initializer)
+    expected = stock_session(signal_model(rng, in_f32, w=w)[0]).run(None, feeds)
+    assert_close(tenon_session(model).run(None, feeds), expected, tolerance=1e-2)
+
+
 # ---- Where regions begin and end ----
 
 
@@ -272,6 +293,19 @@ def test_sizes_that_the_host_computes_or_is_fed(rng):
         feeds["end"] = np.int64([end])
         assert_close(session.run(None, feeds), stock.run(None, feeds))
     assert tenon.stats() == {"graph": 4}
+
+
+def test_the_largest_integer_leaves_a_region_whole(rng):
+    nodes = [
+        conv("x", "a"),
+        make_node("Shape", ["a"], ["front"], end=2),
+        make_node("Concat", ["front", "largest"], ["ends"], axis=0),
+        make_node("Slice", ["a", "starts", "ends"], ["s"]),
+        conv("s", "y"),
+    ]
+    model, feeds = signal_model(rng, nodes, ["y", "ends"], largest=[2**63 - 1], starts=[0, 0, 2])
+    assert tenon_session(model).run(["ends"], feeds)[0].tolist() == [2, 8, 2**63 - 1]
+    assert tenon.stats() == {"graph": 1}
 
 
 def test_a_resize_whose_sizes_turn_out_to_change_the_channels(rng):

@@ -18,7 +18,7 @@ enum { MAX_REGION_WEIGHTS = 2000, MAX_REGION_NODES = 8000 };
 /* What a call of `graph` costs beside its arithmetic, in the multiply-adds that the stock provider does meanwhile. */
 #define REGION_MULTIPLIES 400e3
 
-static const char extra_rounding[] = "it would round a 16-bit tensor that the stock provider keeps in f32";
+static const char extra_rounding[] = "it would round an f16 tensor that the stock provider keeps in f32";
 
 struct claims {
     struct session *session;
@@ -186,7 +186,7 @@ static OrtStatus *check_single(const struct session *session, const struct onnx_
     TRY(request_translate(op, &node, &request));
     const TenonOperator *record = tenon_registry_find(session->registry, op->name, kDLCPU);
     TRY(record ? ask_operator(record, &request.call) : REFUSE("no plugin has the operator %s", op->name));
-    if (session->strict) return NULL;
+    if (session->strict || (op->needs_tenon && op->needs_tenon(&node))) return NULL;
     if (vertex->adds_rounding && vertex->is_standard) return REFUSE("%s", extra_rounding);
     return is_tiny(op, &node) ? REFUSE("the node is so small that the stock provider is quicker") : NULL;
 }

@@ -110,11 +110,14 @@ static void clear_empty_samples(const struct request *request) {
     }
 }
 
+static bool is_batch_first(const struct node *node) {
+    return node->attributes[LAYOUT].ints[0];
+}
+
 static bool lstm_is_tiny(const struct node *node) {
     const struct tensor *in = node->inputs;
     const double samples = (double)in[X].shape[0] * (double)in[X].shape[1];
-    return !node->attributes[LAYOUT].ints[0] && samples >= 1 && samples <= 16 &&
-           samples * (tensor_elements(&in[W]) + tensor_elements(&in[R])) < 140e3;
+    return samples >= 1 && samples <= 16 && samples * (tensor_elements(&in[W]) + tensor_elements(&in[R])) < 140e3;
 }
 
 static OrtStatus *translate_projected(const struct node *node, struct request *request) {
@@ -125,8 +128,14 @@ static OrtStatus *translate_projected(const struct node *node, struct request *r
     return add_cells(request, in, &in[PROJECTION], directions);
 }
 
-const struct onnx_operator onnx_lstm = {
-    "",          "LSTM", 22, "lstm", 1 << W | 1 << R | 1 << B | 1 << PEEPHOLES, translate_lstm, clear_empty_samples,
-    lstm_is_tiny};
+const struct onnx_operator onnx_lstm = {"",
+                                        "LSTM",
+                                        22,
+                                        "lstm",
+                                        1 << W | 1 << R | 1 << B | 1 << PEEPHOLES,
+                                        translate_lstm,
+                                        clear_empty_samples,
+                                        lstm_is_tiny,
+                                        is_batch_first};
 const struct onnx_operator onnx_projected_lstm = {
     "tenon", "ProjectedLSTM", 1, "lstm", 1 << W | 1 << R | 1 << B | 1 << PROJECTION, .translate = translate_projected};

@@ -43,7 +43,7 @@ struct vertex {
     bool inside;                                /* It is in the region of its stage. */
     int stage;                                  /* See partition.h. */
     int first_region_reader, first_host_reader; /* The earliest stages that read its results. */
-    bool adds_rounding;                         /* It shares a 16-bit tensor with a node that runs elsewhere. */
+    bool adds_rounding;                         /* It shares an f16 tensor with a node that runs elsewhere. */
 };
 
 struct model {

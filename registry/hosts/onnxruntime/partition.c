@@ -62,12 +62,16 @@ int partition(struct model *model) {
     return stages;
 }
 
+static bool is_f16(DLDataType dtype) {
+    return dtype.code == kDLFloat && dtype.bits == 16;
+}
+
 void find_roundings(struct model *model) {
     EACH_VERTEX (model, vertex) {
         if (vertex_is(vertex, "Cast") || reads_only_a_shape(vertex)) continue;
         for (size_t i = 0; i < vertex->input_count; i++) {
             struct vertex *source = source_of(vertex, i);
-            if (!source || vertex->inputs[i]->tensor.dtype.bits != 16 || vertex_is(source, "Cast")) continue;
+            if (!source || !is_f16(vertex->inputs[i]->tensor.dtype) || vertex_is(source, "Cast")) continue;
             if (source->inside && vertex->inside && source->stage == vertex->stage) continue;
             source->adds_rounding = vertex->adds_rounding = true;
         }

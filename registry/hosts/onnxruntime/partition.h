@@ -10,7 +10,7 @@
 /* From `statement` and `is_heavy`, sets `inside` and `stage`. Returns the number of stages. */
 int partition(struct model *model);
 
-/* Sets `adds_rounding`. The stock provider runs 16-bit nodes in f32 and keeps f32 between them, but has to round what
+/* Sets `adds_rounding`. The stock provider runs f16 nodes in f32 and keeps f32 between them, but has to round what
  * it hands to Tenon, and Tenon what it hands back. */
 void find_roundings(struct model *model);
 

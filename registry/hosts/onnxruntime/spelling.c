@@ -19,7 +19,7 @@ enum result { TENSOR, KNOWN, KNOWN_AND_ROUNDED, ALWAYS_KNOWN };
 
 struct spelling {
     const char *type, *node;
-    size_t operands; /* The first inputs. */
+    unsigned operands; /* The first inputs. */
     enum result result;
     const char *lists[4];                   /* The attributes that the next inputs become. */
     void (*adapt)(struct statement *s);     /* Optional: writes the attributes that ONNX spells differently. */

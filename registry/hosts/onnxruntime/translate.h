@@ -31,9 +31,12 @@ struct onnx_operator {
     OrtStatus *(*translate)(const struct node *node, struct request *request);
     void (*finish)(const struct request *request); /* Optional, after a run. */
 
-    /* Optional, for a valid f32 node of known shapes: whether the stock provider can run it, and is done before
-     * the microsecond or two of Tenon's checks would be repaid. */
+    /* Optional, for a valid f32 node of known shapes: whether the stock provider is done before the microsecond or
+     * two of Tenon's checks would be repaid. */
     bool (*is_tiny)(const struct node *node);
+
+    /* Optional, for a valid node: whether some release of the stock provider would fail, or give another result. */
+    bool (*needs_tenon)(const struct node *node);
 };
 
 extern const struct onnx_operator onnx_conv_transpose, onnx_max_pool, onnx_max_unpool, onnx_lstm, onnx_projected_lstm;

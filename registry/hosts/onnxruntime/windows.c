@@ -129,17 +129,20 @@ static OrtStatus *translate_conv_transpose(const struct node *node, struct reque
     return NULL;
 }
 
-/* The stock kernel makes a product for each image and group, and then adds its cells up one at a time. Its releases
- * differ on the attributes that size the output, so a node with those is never left to it. */
-static bool conv_transpose_is_tiny(const struct node *node) {
+/* The stock kernel's releases differ on the attributes that size the output. */
+static bool sizes_its_output(const struct node *node) {
     const struct attribute *attributes = node->attributes;
-    const struct tensor *x = &node->inputs[X], *w = &node->inputs[W];
     for (int a = 0; a < attribute_ints(node, OUTPUT_PADDING); a++)
         if (attributes[OUTPUT_PADDING].ints[a] >= (attributes[STRIDES].bytes ? attributes[STRIDES].ints[a] : 1))
-            return false;
-    if (attributes[OUTPUT_SHAPE].bytes || strncmp(attributes[AUTO_PAD].text, "SAME", 4) == 0) return false;
+            return true;
+    return attributes[OUTPUT_SHAPE].bytes || strncmp(attributes[AUTO_PAD].text, "SAME", 4) == 0;
+}
+
+/* The stock kernel makes a product for each image and group, and then adds its cells up one at a time. */
+static bool conv_transpose_is_tiny(const struct node *node) {
+    const struct tensor *x = &node->inputs[X], *w = &node->inputs[W];
     if (tensor_elements(x) == 0 || tensor_elements(w) == 0) return false;
-    const double channels = (double)x->shape[1], groups = (double)attributes[GROUP].ints[0];
+    const double channels = (double)x->shape[1], groups = (double)node->attributes[GROUP].ints[0];
     const double multiplies = tensor_elements(x) * tensor_elements(w) / channels,
                  cells = multiplies / channels * groups;
     const double nanoseconds = multiplies / 50 + cells / 3 + 200 * (double)x->shape[0] * groups;
@@ -201,7 +204,13 @@ static OrtStatus *translate_max_unpool(const struct node *node, struct request *
 
 const struct onnx_operator onnx_conv = {"", "Conv", .translate = translate_conv};
 const struct onnx_operator onnx_average_pool = {"", "AveragePool", .translate = translate_average_pool};
-const struct onnx_operator onnx_conv_transpose = {
-    "", "ConvTranspose", 22, "conv_transpose", 1 << W, translate_conv_transpose, .is_tiny = conv_transpose_is_tiny};
+const struct onnx_operator onnx_conv_transpose = {"",
+                                                  "ConvTranspose",
+                                                  22,
+                                                  "conv_transpose",
+                                                  1 << W,
+                                                  translate_conv_transpose,
+                                                  .is_tiny = conv_transpose_is_tiny,
+                                                  .needs_tenon = sizes_its_output};
 const struct onnx_operator onnx_max_pool = {"", "MaxPool", 22, "max_pool", 0, .translate = translate_max_pool};
 const struct onnx_operator onnx_max_unpool = {"", "MaxUnpool", 22, "max_unpool", 0, .translate = translate_max_unpool};

@@ -69,7 +69,7 @@ def _with_tenon(providers: Any, provider_options: Any) -> dict[str, dict[str, st
     """Each provider's settings, in order. Behind the stock provider, which takes every node, Tenon would get none."""
     known = [NAME, *ort.get_available_providers()]
     names, settings = check_and_normalize_provider_args(providers, provider_options, known)
-    chosen = {NAME: {}} | dict(zip(names, settings, strict=True))
+    chosen = {NAME: {}, **dict(zip(names, settings, strict=True))}
     stock = names.index(_STOCK) if _STOCK in names else len(names)
     return {name: chosen[name] for name in [*names[:stock], NAME, *names[stock:]]}
 
