@@ -33,6 +33,12 @@ static inline double streaming_cycles(double bytes, double resident) {
     return bytes / (resident < machine.l3_bytes ? machine.costs.l3_bytes : machine.costs.memory_bytes);
 }
 
+/* What it adds to writing a vector and reading it back, that a tile goes round that many bytes. */
+static inline double spill_cycles(double footprint) {
+    const double over = footprint / machine.l2_bytes - 0.8;
+    return (over < 0 ? 0 : over < 1 ? over : 1) * machine.costs.lanes * sizeof(float) / machine.costs.l3_bytes;
+}
+
 /* Of arithmetic and memory traffic together. Prefetching hides most of the shorter one. */
 static inline double overlapped(double arithmetic, double memory) {
     const double exposed = 0.3;

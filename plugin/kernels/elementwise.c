@@ -109,7 +109,7 @@ INLINE ivec activate_row(const struct rows *r, int64_t row, const enum activatio
     int64_t i = 0;
     for (; i + LANES <= r->length; i += LANES) {
         const vec x = vec_load(from + i), y = apply(extra == WITH_ADDEND ? x + vec_load(addend + i) : x, kind, alpha);
-        if (extra != ONLY_PEAKS) vec_store(to + i, y);
+        if (extra != ONLY_PEAKS) vec_store_far(to + i, y);
         peak = ivec_max(peak, (ivec)vec_abs(y));
     }
     if (i == r->length) return peak;

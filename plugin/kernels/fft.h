@@ -80,7 +80,7 @@ INLINE void forward_1(struct line from, const int first, const int apart, vec *s
 
 INLINE void backward_1(const vec *spectrum, struct line to, const int first, const int apart) {
     (void)apart;
-    if (first < to.count) vec_store(to.data + first * to.step, spectrum[0]);
+    if (first < to.count) vec_store_far(to.data + first * to.step, spectrum[0]);
 }
 
 #define FFT_LEVEL(n, half)                                                                            \
@@ -108,7 +108,7 @@ INLINE int bin_at(int i, int n) {
 }
 
 INLINE void put_point(struct line *to, vec value) {
-    vec_store(to->data, value);
+    vec_store_far(to->data, value);
     to->data = opaque(to->data + to->step);
 }
 

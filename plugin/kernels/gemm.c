@@ -16,7 +16,8 @@ struct block {
     const int64_t *a_rows, *c_rows, *terms;
     float *c;
     bool accumulate, integer;
-    int last; /* lanes in the last vector */
+    bool in_runs; /* as the product's, and the rows of B are dense */
+    int last;     /* lanes in the last vector */
     struct upcoming *upcoming;
 
     /* The first `passes` each prefetch two lines for each term: start + pass * per_pass + term * per_term, and
@@ -35,69 +36,98 @@ INLINE void prefetch(const void *address) {
     __builtin_prefetch(address, 0, 2);
 }
 
-INLINE void fetch_upcoming(struct block *block) {
+/* Bytes for a pass to prefetch as it goes. */
+struct stretch {
+    const char *start;
+    int64_t bytes;
+};
+
+/* A burst of prefetches holds up the loads behind it. So where B needs none, the pass gets up to `room` bytes of a long
+ * run to prefetch in their place. */
+static __attribute__((noinline)) struct stretch fetch_upcoming(struct block *block, int64_t room) {
+    struct stretch stretch = {(const char *)block->b, 0};
     struct upcoming *u = block->upcoming;
-    for (int64_t left = u->pace; left > 0;) {
+    for (int64_t left = u->pace * block->depth / 16; left > 0;) {
         if (u->done[1] >= u->counts[1]) {
-            block->upcoming = u->then;
-            return;
+            if (!(u = block->upcoming = u->then)) break;
+            continue;
         }
         const char *run = u->start + u->done[0] * u->strides[0] + u->done[1] * u->strides[1];
         const int64_t end = min64(u->done_bytes + left, u->run_bytes);
-        for (int64_t at = u->done_bytes; at < end; at += LINE) prefetch(run + at);
+        const int64_t lent = stretch.bytes || end - u->done_bytes < 4 * LINE ? 0 : min64(end - u->done_bytes, room);
+        if (lent) stretch = (struct stretch){run + u->done_bytes, lent};
+        for (int64_t at = u->done_bytes + lent; at < end; at += LINE) prefetch(run + at);
         left -= end - u->done_bytes + LINE;
         u->done_bytes = end;
-        if (end < u->run_bytes) return;
+        if (end < u->run_bytes) break;
         prefetch(run + end - 1);
         u->done_bytes = 0;
         if (++u->done[0] < u->counts[0]) continue;
         u->done[0] = 0;
         u->done[1]++;
     }
+    return stretch;
 }
 
 /* The constants of one compiled loop. */
 struct variant {
     int rows, vectors;
     enum addressing addressing;
-    bool whole; /* all lanes are used, and hold floats */
+    bool whole, in_runs; /* all lanes are used, and hold floats */
 };
 
-INLINE void store_sums(const struct block *block, int64_t first, const vec *sums, const struct variant v) {
+enum start { FROM_ZERO, FROM_BIAS, FROM_C };
+
+INLINE void store_rows(const struct block *block, int64_t first, const vec *sums, const enum start start,
+                       const struct variant v) {
     const int last = v.whole ? LANES : block->last;
-    const bool integer = !v.whole && v.addressing == STRIDED && block->integer, accumulate = block->accumulate;
+    const bool integer = !v.whole && v.addressing == STRIDED && block->integer;
     const float *bias = block->bias;
-    float *rows[MOST_ROWS];
-    UNROLL
-    for (int r = 0; r < v.rows; r++)
-        rows[r] = block->c + (v.addressing == INDIRECT_A ? block->c_rows[first + r] : (first + r) * block->c_row);
+    const int64_t *c_rows = block->c_rows, c_row = block->c_row;
+    float *const c = block->c;
     UNROLL
     for (int r = 0; r < v.rows; r++) {
-        const float *start = accumulate ? rows[r] : bias;
-        vec row[VECTORS];
+        float *row = c + (v.addressing == INDIRECT_A ? c_rows[first + r] : (first + r) * c_row);
         UNROLL
         for (int j = 0; j < v.vectors; j++) {
-            row[j] = sums[r * v.vectors + j];
-            if (integer) row[j] = (vec) __builtin_convertvector(row[j], ivec);
+            const int n = j < v.vectors - 1 ? LANES : last;
+            vec sum = sums[r * v.vectors + j];
+            if (integer) sum = (vec) __builtin_convertvector(sum, ivec);
+            if (start != FROM_ZERO)
+                sum = vec_add_as(integer, sum, vec_load_n((start == FROM_C ? row : bias) + j * LANES, n));
+            vec_store_n(row + j * LANES, sum, n);
         }
-        if (start) {
-            UNROLL
-            for (int j = 0; j < v.vectors; j++)
-                row[j] = vec_add_as(integer, row[j], vec_load_n(start + j * LANES, j < v.vectors - 1 ? LANES : last));
-        }
+    }
+}
+
+/* One term: a row of B at `b`, times A's factors at `a` + r * a_row, or in `rows` at `term`. */
+INLINE void add_term(vec *sums, const float *b, const float *a, int64_t a_row, const float *const *rows, int64_t term,
+                     int last, const struct variant v) {
+    vec row[VECTORS];
+    UNROLL
+    for (int j = 0; j < v.vectors; j++)
+        row[j] = j < v.vectors - 1 || v.whole ? vec_load(b + j * LANES) : vec_load_n(b + j * LANES, last);
+    UNROLL
+    for (int r = 0; r < v.rows; r++) {
+        const vec factor = vec_splat(v.addressing == INDIRECT_A ? rows[r][term] : a[r * a_row]);
         UNROLL
-        for (int j = 0; j < v.vectors; j++) vec_store_n(rows[r] + j * LANES, row[j], j < v.vectors - 1 ? LANES : last);
+        for (int j = 0; j < v.vectors; j++) add_product(&sums[r * v.vectors + j], factor, row[j]);
     }
 }
 
 INLINE void run_pass(struct block *block, int64_t pass, int64_t first, const struct variant v) {
-    enum { TERMS_PER_FETCH = 16 };
-    const int last = v.whole ? LANES : block->last;
+    const int last = v.whole ? LANES : block->last, lines = (int)ceil_div(v.vectors * (int64_t)sizeof(vec), LINE);
+    const int apart = lines > 2 ? 1 : TERM_RUN / lines; /* terms between prefetches */
+    struct stretch stretch = {0};
+    if (block->upcoming)
+        stretch = fetch_upcoming(block, v.in_runs && block->ahead.passes == 0 ? block->depth / apart * LINE : 0);
     const int64_t a_row = block->a_row, a_column = block->a_column, b_row = block->b_row, *terms = block->terms;
     const float *a = block->a + first * a_row, *b = block->b, *rows[MOST_ROWS];
     const bool fetches = pass < block->ahead.passes;
     const char *ahead = fetches ? block->ahead.start + pass * block->ahead.per_pass : (const char *)b;
-    const int64_t step = fetches ? block->ahead.per_term : 0;
+    int64_t step = fetches ? block->ahead.per_term : 0;
+    if (stretch.bytes)
+        ahead = stretch.start, step = (int32_t)(stretch.bytes + block->depth - 1) / (int32_t)block->depth;
     const int64_t second = block->ahead.second; /* NOLINT(clang-analyzer-deadcode.*): wide panels use it */
     vec sums[MOST_ROWS * VECTORS];
     UNROLL
@@ -106,35 +136,32 @@ INLINE void run_pass(struct block *block, int64_t pass, int64_t first, const str
     for (int r = 0; r < v.rows; r++)
         if (v.addressing == INDIRECT_A) rows[r] = opaque(block->a + block->a_rows[first + r]);
 
-    for (int64_t left = block->depth; left > 0;) {
-        int64_t count = left;
-        if (block->upcoming) {
-            count = min64(left, TERMS_PER_FETCH);
-            fetch_upcoming(block);
-        }
-        left -= count;
-        for (; count > 0; count--, a += a_column, ahead += step) {
-            const int64_t term = v.addressing == STRIDED ? 0 : *terms++;
-            const float *from = v.addressing == INDIRECT_B ? b + term : b;
-            if (v.addressing != INDIRECT_B) {
-                prefetch(ahead);
-                if (v.vectors * sizeof(vec) > 2 * (size_t)LINE) prefetch(ahead + second);
-                b += b_row;
-            }
-            vec row[VECTORS];
+    if (v.in_runs) {
+        /* Nearly all of a convolution's time goes here, where there is little but loads and products. */
+        for (const int64_t *end = terms + block->depth; terms < end;
+             terms += TERM_RUN, b += TERM_RUN * v.vectors * LANES) {
+            const int64_t term = *terms;
             UNROLL
-            for (int j = 0; j < v.vectors; j++)
-                row[j] = j < v.vectors - 1 || v.whole ? vec_load(from + j * LANES) : vec_load_n(from + j * LANES, last);
-            UNROLL
-            for (int r = 0; r < v.rows; r++) {
-                const vec factor = vec_splat(v.addressing == INDIRECT_A ? rows[r][term] : a[r * a_row]);
-                UNROLL
-                for (int j = 0; j < v.vectors; j++)
-                    sums[r * v.vectors + j] = vec_fma(factor, row[j], sums[r * v.vectors + j]);
+            for (int i = 0; i < TERM_RUN; i++) {
+                if (i % apart == 0)
+                    prefetch(ahead), ahead = (const char *)opaque((const float *)(ahead + step * apart));
+                add_term(sums, b + i * v.vectors * LANES, NULL, 0, rows, term + i, last, v);
             }
         }
     }
-    store_sums(block, first, sums, v);
+    for (int64_t count = v.in_runs ? 0 : block->depth; count > 0; count--, a += a_column, ahead += step) {
+        const int64_t term = v.addressing == STRIDED ? 0 : *terms++;
+        add_term(sums, v.addressing == INDIRECT_B ? b + term : b, a, a_row, rows, term, last, v);
+        if (v.addressing == INDIRECT_B) continue;
+        prefetch(ahead);
+        if (lines > 2) prefetch(ahead + second);
+        b += b_row;
+    }
+    /* Otherwise what the stores need is loaded early, and takes the loop's registers. */
+    __asm__("" : "+r"(block), "+r"(first));
+    if (block->accumulate) store_rows(block, first, sums, FROM_C, v);
+    else if (block->bias) store_rows(block, first, sums, FROM_BIAS, v);
+    else store_rows(block, first, sums, FROM_ZERO, v);
 }
 
 INLINE void run_block(struct block *block, const struct variant v) {
@@ -143,12 +170,14 @@ INLINE void run_block(struct block *block, const struct variant v) {
 }
 
 /* One function for each shape of block, so that each has the registers to itself. */
-#define BLOCK(addressing, rows, vectors)                                           \
-    static void addressing##_##rows##x##vectors(struct block *block) {             \
-        if ((vectors) > VECTORS || (rows) > most_rows(vectors)) return;            \
-        if (block->last == LANES && !block->integer)                               \
-            run_block(block, (struct variant){rows, vectors, addressing, true});   \
-        else run_block(block, (struct variant){rows, vectors, addressing, false}); \
+#define BLOCK(addressing, rows, vectors)                                                  \
+    static void addressing##_##rows##x##vectors(struct block *block) {                    \
+        if ((vectors) > VECTORS || (rows) > most_rows(vectors)) return;                   \
+        if ((addressing) == INDIRECT_A && block->in_runs)                                 \
+            run_block(block, (struct variant){rows, vectors, addressing, true, true});    \
+        else if (block->last == LANES && !block->integer)                                 \
+            run_block(block, (struct variant){rows, vectors, addressing, true, false});   \
+        else run_block(block, (struct variant){rows, vectors, addressing, false, false}); \
     }
 #define BLOCK_NAME(addressing, rows, vectors) addressing##_##rows##x##vectors,
 /* clang-format off */
@@ -183,13 +212,15 @@ static void shape_slab(const struct product *p, struct slab *slab, struct block 
     block->depth = slab->depth;
     block->last = (int)slab->columns - (vectors - 1) * LANES;
     block->b_row = slab->gathers ? PANEL : p->b_row;
+    block->in_runs =
+        p->in_runs && block->last == LANES && block->b_row == vectors * LANES && slab->depth % TERM_RUN == 0;
 
     /* The first passes share out the lines of the next slab's rows. A packed one is a single run, which all passes
      * share evenly so that memory is never idle. */
     const int64_t lines = ceil_div(slab->columns * (int64_t)sizeof(float), LINE);
     const int64_t each = passes < lines && vectors * sizeof(vec) > 2 * (size_t)LINE ? 2 : 1;
     if (p->b_row <= PANEL) {
-        block->ahead.passes = passes > 1 && !p->b_terms ? passes : 0;
+        block->ahead.passes = passes > 1 && !p->b_terms && !p->b_in_cache ? passes : 0;
         block->ahead.per_term = ceil_div(p->b_row * (int64_t)sizeof(float), passes);
         block->ahead.per_pass = block->ahead.per_term * slab->depth;
         block->ahead.second = block->ahead.per_term / 2;

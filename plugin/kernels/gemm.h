@@ -7,6 +7,8 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+enum { TERM_RUN = 4 };
+
 /* Memory that the caller needs next, as counts[1] x counts[0] runs of bytes. A product prefetches a little of
  * it at a time, so that the wait for it hides behind the arithmetic, and leaves here how far it got. */
 struct upcoming {
@@ -38,10 +40,12 @@ struct product {
     int panel; /* whole vectors, at most the kernels' `panel`, which is the default */
     int depth; /* default 128; 16 suits a few rows times a large B in place */
     struct upcoming *upcoming;
+    bool b_in_cache; /* A packed B needs no prefetching. */
 
     /* Indirect products, which read an image where it lies. With all of the first three, A[i][l] is at a_rows[i] +
      * a_terms[l] and row i of C at c_rows[i]. Or else, with the fourth, row l of B is at b_terms[l]. */
     const int64_t *a_rows, *a_terms, *c_rows, *b_terms;
+    bool in_runs; /* Each TERM_RUN terms of A lie side by side. */
 
     /* That many products of one shape, with their operands so far apart. Default: one. */
     int64_t batch, a_batch, b_batch, c_batch;

@@ -1,8 +1,9 @@
 #include "plugin/kernels/stencil.h"
 
+#include "plugin/core/arith.h"
 #include "plugin/kernels/vec.h"
 
-enum { CELLS = 8, TAPS = 8, SLIDING_TAPS = 4 };
+enum { CELLS = REGISTERS == 32 ? 14 : 8, TAPS = 8, SLIDING_TAPS = 4 };
 
 /* Each input that the taps share is loaded once. */
 INLINE void add_taps(const struct stencil *s, const struct tap *first, const float *x, int64_t c, vec *sums,
@@ -17,7 +18,7 @@ INLINE void add_taps(const struct stencil *s, const struct tap *first, const flo
         const vec input = vec_load_n(x, n);
         UNROLL
         for (int t = 0; t < taps; t++)
-            if (i >= t && i - t < cells) sums[i - t] = vec_fma(input, weights[t], sums[i - t]);
+            if (i >= t && i - t < cells) add_product(&sums[i - t], input, weights[t]);
     }
 }
 
@@ -58,8 +59,11 @@ INLINE void apply_rows(const struct stencil *s, const int cells) {
 
 static void apply(const struct stencil *s) {
     const int64_t width = s->counts[2];
-    if (width % (CELLS - 1) == 0 && width % CELLS != 0) apply_rows(s, CELLS - 1);
-    else if (width >= CELLS) apply_rows(s, CELLS);
+    /* Seven divides the sides of most classifiers' images. */
+    const int64_t by_most = round_up(width, CELLS), by_eight = round_up(width, 8), by_seven = round_up(width, 7);
+    if (width >= CELLS && by_most * 10 <= min64(by_eight, by_seven) * 11) apply_rows(s, CELLS);
+    else if (width >= 8 && by_eight <= by_seven) apply_rows(s, 8);
+    else if (width >= 7) apply_rows(s, 7);
     else if (width >= 3) apply_rows(s, 3);
     else apply_rows(s, 1);
 }

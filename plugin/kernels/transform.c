@@ -7,53 +7,63 @@
 /* What lies between two passes stays in the first-level cache. */
 enum { BUFFER_FLOATS = TRANSFORM_MAX_POINTS * 16, CHANNELS_AT_ONCE = 32 };
 
-/* One axis transformed along every line of a three-deep loop nest. */
+/* One axis transformed along every line of a loop nest, innermost level first. */
+enum { LEVELS = 4 };
+struct level {
+    int64_t count, from, to, bias;
+};
+
 struct pass {
     const float *from, *bias;
     float *to;
     int count; /* values to read or to write, where that is not a constant */
-    int64_t from_step, to_step, channels, counts[3], from_strides[3], to_strides[3];
+    int64_t from_step, to_step;
+    struct level levels[LEVELS];
 };
 
-INLINE void winograd_line(const struct pass *pass, const float *from, float *to, const float *bias,
-                          const enum transform_kind kind, const int n, const int values) {
+INLINE void winograd_line(struct line from, struct line to, const float *bias, const enum transform_kind kind,
+                          const int n, const int values) {
     const int reads = kind == TRANSFORM_EVALUATE ? values : n, writes = kind == TRANSFORM_COMBINE ? values : n;
     vec in[WINOGRAD_MAX_POINTS], out[WINOGRAD_MAX_POINTS];
     UNROLL
     for (int i = 0; i < reads; i++)
-        in[i] = kind != TRANSFORM_EVALUATE || i < pass->count ? vec_load(from + i * pass->from_step) : vec_splat(0);
+        in[i] = kind != TRANSFORM_EVALUATE || i < from.count ? get_point(&from) : vec_splat(0);
     if (n == 1) out[0] = in[0];
     else if (kind == TRANSFORM_SPREAD) winograd_spread(n, in, out);
     else if (kind == TRANSFORM_EVALUATE) winograd_evaluate(n, values, in, out);
     else winograd_combine(n, values, in, out);
     if (kind == TRANSFORM_COMBINE && bias) {
+        const vec offset = vec_load(bias);
         UNROLL
-        for (int i = 0; i < writes; i++) out[i] += vec_load(bias);
+        for (int i = 0; i < writes; i++) out[i] += offset;
     }
     UNROLL
-    for (int i = 0; i < writes; i++) vec_store(to + i * pass->to_step, out[i]);
+    for (int i = 0; i < writes; i++) put_point(&to, out[i]);
 }
 
-INLINE void fft_line(const struct pass *pass, const float *from, float *to, const float *bias,
-                     const enum transform_kind kind, const int n) {
-    const struct line in = {opaque(from), pass->from_step, kind == TRANSFORM_SPREAD ? n : pass->count},
-                      out = {opaque(to), pass->to_step, pass->count};
-    if (kind == TRANSFORM_COMBINE) fft_combine(n, in, out, bias ? vec_load(bias) : vec_splat(0));
-    else fft_to_points(n, kind == TRANSFORM_SPREAD, in, out);
+INLINE void run_lines(const struct pass *pass, const float *from, float *to, const float *bias,
+                      const enum transform_kind kind, const int n, const int values) {
+    const struct level inner = pass->levels[0];
+    struct line in = {(float *)from, pass->from_step, kind == TRANSFORM_SPREAD ? n : pass->count},
+                out = {to, pass->to_step, pass->count};
+    for (int64_t i = inner.count; i > 0;
+         i--, in.data = opaque(in.data + inner.from), out.data = opaque(out.data + inner.to)) {
+        if (!is_fft(n)) winograd_line(in, out, bias, kind, n, values);
+        else if (kind == TRANSFORM_COMBINE) fft_combine(n, in, out, bias ? vec_load(bias) : vec_splat(0));
+        else fft_to_points(n, kind == TRANSFORM_SPREAD, in, out);
+        if (kind == TRANSFORM_COMBINE && bias) bias += inner.bias;
+    }
 }
 
-INLINE void run_pass(const struct pass *given, const enum transform_kind kind, const int n, const int values) {
-    const struct pass pass = *given; /* a copy that the stores cannot alias */
-    for (int64_t i = 0; i < pass.counts[0]; i++) {
-        for (int64_t j = 0; j < pass.counts[1]; j++) {
-            const float *from = pass.from + i * pass.from_strides[0] + j * pass.from_strides[1];
-            float *to = pass.to + i * pass.to_strides[0] + j * pass.to_strides[1];
-            for (int64_t k = 0; k < pass.counts[2]; k++, from += pass.from_strides[2], to += pass.to_strides[2]) {
-                for (int64_t c = 0; c < pass.channels; c += LANES) {
-                    const float *bias = pass.bias ? pass.bias + c : NULL;
-                    if (is_fft(n)) fft_line(&pass, from + c, to + c, bias, kind, n);
-                    else winograd_line(&pass, from + c, to + c, bias, kind, n, values);
-                }
+INLINE void run_pass(const struct pass *pass, const enum transform_kind kind, const int n, const int values) {
+    const struct level *l = pass->levels;
+    for (int64_t i = 0; i < l[3].count; i++) {
+        for (int64_t j = 0; j < l[2].count; j++) {
+            const float *from = pass->from + i * l[3].from + j * l[2].from, *bias = pass->bias;
+            float *to = pass->to + i * l[3].to + j * l[2].to;
+            for (int64_t k = l[1].count; k > 0; k--, from += l[1].from, to += l[1].to) {
+                run_lines(pass, from, to, bias, kind, n, values);
+                if (kind == TRANSFORM_COMBINE && bias) bias += l[1].bias;
             }
         }
     }
@@ -85,31 +95,46 @@ static void (*const passes[FFT_MAX_INPUTS + 1][WINOGRAD_MAX_POINTS][3])(const st
 enum { TILES = 3 };
 struct block {
     const float *data;
-    int64_t counts[4], strides[4];
+    int64_t channels, counts[4], strides[4];
 };
 
 /* Transforms one axis of a block into `to`: a buffer, unless it is the last. */
-static void run_axis(const struct transform *t, int a, bool last, float *to, struct block *block, struct pass *pass) {
+INLINE void run_axis(const struct transform *t, const int a, bool last, float *to, struct block *block,
+                     struct pass *pass) {
     const struct transform_axis *axis = &t->axes[a];
     int64_t to_strides[4] = {t->axes[0].to_step, t->axes[1].to_step, t->axes[2].to_step, t->to_tile};
     block->counts[a] = t->kind == TRANSFORM_COMBINE ? axis->values : transform_points(axis->inputs);
-    for (int64_t d = TILES, step = pass->channels; !last && d >= 0; step *= block->counts[d--]) to_strides[d] = step;
+    int64_t step = block->channels;
+    UNROLL
+    for (int d = TILES; d >= 0; d--) {
+        if (!last) to_strides[d] = step;
+        step *= block->counts[d];
+    }
     pass->count = t->kind == TRANSFORM_EVALUATE ? axis->readable : axis->values;
     pass->from_step = block->strides[a], pass->to_step = to_strides[a];
     pass->from = block->data;
     block->data = pass->to = to;
-    for (int d = 0, level = 0; d <= TILES; d++) {
-        if (d != a) {
-            pass->counts[level] = block->counts[d];
-            pass->from_strides[level] = block->strides[d];
-            pass->to_strides[level++] = to_strides[d];
-        }
+    struct level *level = pass->levels;
+    *level = (struct level){block->channels / LANES, LANES, LANES, LANES};
+    UNROLL
+    for (int d = TILES; d >= 0; d--) {
+        const struct level next = {block->counts[d], block->strides[d], to_strides[d], 0};
         block->strides[d] = to_strides[d];
+        if (d == a || next.count == 1) continue;
+        if (next.from == level->count * level->from && next.to == level->count * level->to &&
+            !(pass->bias && level->bias))
+            level->count *= next.count;
+        else *++level = next;
     }
+    while (++level < pass->levels + LEVELS) *level = (struct level){1, 0, 0, 0};
+    /* A short innermost loop would spend most of its time starting. */
+    const struct level channels = pass->levels[0];
+    if (channels.count < 4 && channels.count < pass->levels[1].count && !is_fft(axis->inputs))
+        pass->levels[0] = pass->levels[1], pass->levels[1] = channels;
     passes[axis->inputs][is_fft(axis->inputs) ? 0 : axis->values][t->kind](pass);
 }
 
-static void run_block(const struct transform *t, struct block block, float *to, int64_t channels, const float *bias) {
+INLINE void run_block(const struct transform *t, struct block block, float *to, const float *bias) {
     _Alignas(64) float buffers[2][BUFFER_FLOATS];
     const struct transform_axis *w = &t->axes[2];
     int last = 2;
@@ -122,9 +147,10 @@ static void run_block(const struct transform *t, struct block block, float *to, 
         block.counts[2] = 1;
     }
     struct pass pass;
-    pass.channels = channels;
-    for (int a = 0, turn = 0; a <= last; a++) {
-        if (t->axes[a].inputs == 1 && a < last) continue;
+    int turn = 0;
+    UNROLL
+    for (int a = 0; a < 3; a++) {
+        if (a > last || (t->axes[a].inputs == 1 && a < last)) continue;
         if (shares && a == 2) {
             block.strides[2] = block.strides[TILES];
             block.counts[TILES] = tiles, block.strides[TILES] *= w->values;
@@ -170,7 +196,8 @@ static void run(const struct transform *t) {
         for (int64_t c = 0; c < all; c += channels) {
             block.counts[TILES] = min64(tiles, t->tiles - tile);
             block.data = t->from + tile * t->from_tile + c;
-            run_block(t, block, t->to + tile * t->to_tile + c, min64(channels, all - c), t->bias ? t->bias + c : NULL);
+            block.channels = min64(channels, all - c);
+            run_block(t, block, t->to + tile * t->to_tile + c, t->bias ? t->bias + c : NULL);
         }
     }
 }

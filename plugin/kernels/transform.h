@@ -22,11 +22,18 @@ static inline int transform_points(int inputs) {
     return is_fft(inputs) ? inputs / 2 * 3 - 1 : inputs;
 }
 
-/* How much the transform magnifies the rounding error of the products. It is least where outputs are fewest. */
+/* How much the transform magnifies the rounding error of the products: the norm, at the worst output, of its matrices.
+ */
 static inline double transform_error_gain(int inputs, int taps) {
-    static const double gains[WINOGRAD_MAX_POINTS + 1] = {1, 1, 1, 1.13, 1.41, 2.11, 3.37, 5.74, 8.11};
-    (void)taps;
-    return is_fft(inputs) ? 1.3 : gains[inputs];
+    static const double gains[WINOGRAD_MAX_POINTS + 1][WINOGRAD_MAX_POINTS] = {
+        [1] = {1, 1},
+        [3] = {[2] = 1.13},
+        [4] = {[2] = 1.41, 1.29},
+        [5] = {[2] = 2.11, 1.83, 1.71},
+        [6] = {[2] = 3.12, 2.69, 2.45, 2.34},
+        [7] = {[2] = 5.74, 4.86, 4.28, 3.9, 3.71},
+        [8] = {[2] = 8.11, 6.8, 6.0, 5.45, 5.1, 4.98}};
+    return is_fft(inputs) ? 1.3 : gains[inputs][taps];
 }
 
 enum transform_kind {

@@ -70,6 +70,13 @@ INLINE void vec_store(void *to, vec v) {
     memcpy(to, &v, sizeof v);
 }
 
+/* For a line that is likely outside the first-level cache. Stores wait for their lines one after the other, but these
+ * loads overlap. */
+INLINE void vec_store_far(void *to, vec v) {
+    __builtin_prefetch(to, 0, 3);
+    vec_store(to, v);
+}
+
 /* The other lanes are zero. */
 INLINE vec vec_load_n(const void *from, int n) {
 #if LANES == 16
@@ -130,6 +137,15 @@ INLINE vec vec_fma(vec a, vec b, vec c) {
     return (vec){EACH_LANE(FUSED_LANE)};
 #else
     return a * b + c;
+#endif
+}
+
+/* Left to choose among the forms of an FMA, GCC moves sums between registers, and each move takes an FMA's turn. */
+INLINE void add_product(vec *sum, vec a, vec b) {
+#if LANES > 4
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(*sum) : "v"(a), "v"(b));
+#else
+    *sum = vec_fma(a, b, *sum);
 #endif
 }
 

@@ -1,7 +1,7 @@
 /* Winograd's transforms of one line of vectors: see transform.h.
  *
  * The n points are pairs +a and -a, then 0 if n is even, then infinity. A pair shares its even and odd
- * parts. The a's are those with the least error gain in a search over eighths: on five points 2.11, against
+ * parts. The a's are those with the least error gain in a search over sixteenths: on five points 2.11, against
  * 3.97 for the usual 0, 1, -1, 2. The matrices are written as formulas, which the compiler folds. */
 #ifndef TENON_KERNELS_WINOGRAD_H
 #define TENON_KERNELS_WINOGRAD_H
@@ -10,7 +10,7 @@
 #include "plugin/kernels/vec.h"
 
 static const double pair_points[WINOGRAD_MAX_POINTS + 1][3] = {
-    [3] = {0.75}, [4] = {1}, [5] = {0.375, 1.25}, [6] = {0.625, 1.5}, [7] = {0.375, 0.75, 2}, [8] = {0.5, 1, 2},
+    [3] = {0.75}, [4] = {1}, [5] = {0.375, 1.25}, [6] = {0.6875, 1.4375}, [7] = {0.375, 0.75, 2}, [8] = {0.5, 1, 2},
 };
 
 INLINE double power(double base, int exponent) {

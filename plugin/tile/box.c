@@ -172,6 +172,8 @@ struct upcoming box_memory(const struct view *image, const struct box *box) {
     }
     struct upcoming memory = {
         .start = first_cell(image, box), .run_bytes = image->block * image->item, .counts = {1, 1}, .pace = 1024};
+    /* Lines that lie a multiple of 64 kB apart share a set of the second-level cache, and would evict each other. */
+    if (counts[DIM_C] > 16 && strides[DIM_C] % (64 << 10) == 0) return (struct upcoming){0};
     /* Dimensions from the smallest stride up: each extends the last level if it can, or opens another. */
     for (int level = -1;;) {
         int next = -1;
@@ -188,4 +190,16 @@ struct upcoming box_memory(const struct view *image, const struct box *box) {
         }
         strides[next] = 0;
     }
+}
+
+struct upcoming *pace_upcoming(struct upcoming *chain, double terms, bool long_runs) {
+    enum { LONG_RUN = 1024, MOST_PACE = 1024, LINE = 64 };
+    double bytes = 0;
+    for (struct upcoming *u = chain; u; u = u->then) {
+        if (u->run_bytes >= LONG_RUN && !long_runs) u->counts[1] = 0;
+        bytes += (double)((u->run_bytes + 2 * LINE) * u->counts[0] * u->counts[1]);
+    }
+    const double pace = 16 * bytes / terms;
+    for (struct upcoming *u = chain; u; u = u->then) u->pace = pace < MOST_PACE ? (int64_t)pace + LINE : MOST_PACE;
+    return bytes > 0 ? chain : NULL;
 }

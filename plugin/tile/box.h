@@ -77,6 +77,10 @@ void zero_padding_lanes(const struct view *image, const struct box *box);
 /* The memory of a box, for a product to prefetch. */
 struct upcoming box_memory(const struct view *image, const struct box *box);
 
+/* Spreads the prefetching of a chain evenly over passes of that many terms in all. Long runs, which the CPU
+ * prefetches on its own, are dropped unless asked for. Returns NULL if nothing is left. */
+struct upcoming *pace_upcoming(struct upcoming *chain, double terms, bool long_runs);
+
 static inline float *worker_scratch(const struct call *call, int worker) {
     return (float *)(call->scratch + worker * call->worker_bytes);
 }

@@ -1,11 +1,14 @@
 #include "plugin/ops/conv/engine.h"
 
+#include "plugin/ops/conv/recent.h"
 #include "plugin/tile/copy.h"
 
 #include <string.h>
 
 /* Fixed tiles are cut for this many workers. */
 enum { NOMINAL_WORKERS = 8 };
+
+_Static_assert(sizeof(struct conv_plan) <= MAX_PLAN_BYTES, "a plan must fit among the recent ones");
 
 /* Whether the axis takes one input to just its taps. */
 static bool copies_kernel(const struct geometry *g, const struct axis *axis) {
@@ -73,7 +76,7 @@ static bool needs_finite_weights(const struct problem *p, const struct outline *
     return outline->multiplies_padding && reads_zero_padding(&p->g);
 }
 
-void conv_schedule(const struct problem *given, int64_t workers, struct conv_plan *plan) {
+static void make_plan(const struct problem *given, int64_t workers, struct conv_plan *plan) {
     const struct problem p = simplified(given);
     const struct outline *outline = &plan->usual.plan.outline;
     plan->tiles = 0, plan->shared_bytes = plan->worker_bytes = 0, plan->reserve.algorithm = NULL;
@@ -85,6 +88,14 @@ void conv_schedule(const struct problem *given, int64_t workers, struct conv_pla
         choose_exact_algorithm(&p, &plan->reserve);
         add_choice(&p, is_integer(&p) ? workers : 1, &plan->reserve, plan);
     }
+}
+
+void conv_schedule(const struct problem *p, int64_t workers, struct conv_plan *plan) {
+    struct plan_key key;
+    describe_problem(p, workers, &key);
+    if (recall_plan(&key, plan, sizeof *plan)) return;
+    make_plan(p, workers, plan);
+    remember_plan(&key, plan, sizeof *plan);
 }
 
 bool conv_repays_hash(const struct problem *given, const struct conv_plan *plan) {

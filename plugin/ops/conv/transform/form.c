@@ -6,7 +6,7 @@
 #include <string.h>
 
 /* The product of the axes' error gains that keeps the error under half of the accuracy contract. */
-#define MAX_ERROR_GAIN 12.0
+#define MAX_ERROR_GAIN 20.0
 
 /* A weight, with the plan's own copy of it, may take this many times its size, or this many bytes if that is more. */
 #define MAX_GROWTH 7.95
@@ -88,12 +88,16 @@ static void choose_columns(const struct geometry *g, struct form *form) {
     const int64_t terms =
         form->words * kernel_volume(g) / (g->transposed ? phases * g->axes[0].stride * g->axes[1].stride : 1);
     int64_t block = lanes == 16 || machine.l2_bytes > 1e6 ? STRIP : STRIP / 2;
+
     if (is_direct(form))
         block = form->operand == DTYPE_F32 ? clamp64(16384 / max64(terms, 1), STRIP, 4 * STRIP) : 4 * STRIP;
     form->merged = phases > 1 && (g->rank == 1 || channels < 32 || (channels < STRIP && channels % lanes) ||
                                   form->operand != DTYPE_F32);
     if (phases > 2) block = max64(2 * block / phases, form->merged ? 16 : 32);
     form->block = (int)(channels < block + block / 4 || channels < 32 ? channels : even_part(channels, block, 16));
+    /* A large weight often meets a single box, and then workers share its blocks out, so those should be even. */
+    if (phases == 1 && form->block == STRIP && (channels == 3 * STRIP || (channels == 5 * STRIP && terms > 2048)))
+        form->block = channels == 3 * STRIP ? 48 : 32;
     form->phase_stride = form->block;
     /* Where a cell's padding can be spread over its phases, a channels-first row transposes in one piece. */
     const int64_t cell = round_up(form->block * phases, lanes);
@@ -188,10 +192,14 @@ static void weigh_form(void *closure, const struct axis_form forms[3], const str
     /* Sides are more often a multiple of 4 than of 3 or 5. */
     double waste = 1;
     for (int a = 0; a < 3; a++) waste *= 1 + (forms[a].outputs - 1) / s->side * (4 % forms[a].outputs ? 0.5 : 0.2);
+    const double footprint = fmin(bytes, machine.l2_bytes) + fmin(rows, 24) * all->cells *
+                                                                 (all->inputs * in + all->outputs * fmin(out, STRIP)) *
+                                                                 sizeof(float);
     const double arithmetic = all->products * in * out / lanes * machine.costs.fma * waste;
-    const double cycles =
-        overlapped(arithmetic, streaming_cycles(bytes, bytes) / rows / all->cells) +
-        (all->points > 1 ? waste * (all->inputs * in + all->outputs * out) / lanes * point_cycles(forms) : 0);
+    const double cycles = overlapped(arithmetic, streaming_cycles(bytes, bytes) / rows / all->cells) +
+                          (all->points > 1 ? waste * (all->inputs * in + all->outputs * out) / lanes *
+                                                 (point_cycles(forms) + spill_cycles(footprint))
+                                           : 0);
     if (cycles >= 0.999 * s->least) return;
     s->least = cycles;
     memcpy(s->best.axes, forms, sizeof s->best.axes);

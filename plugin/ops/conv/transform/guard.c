@@ -10,7 +10,7 @@
 #define UNIT_ERROR 3e-7F
 
 /* A tile's sums have cancelled if all are below its mean input, times the weights' norm, times the gain over this. */
-#define CANCELLATION 12.F
+#define CANCELLATION 10.F
 
 /* Between these, no point of a transform is denormal or overflows. */
 #define LEAST_SAFE 1e-28F

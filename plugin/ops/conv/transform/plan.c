@@ -83,20 +83,32 @@ static double makespan(const void *closure, const struct tiling *tiling, int64_t
     /* Few rows or a single vector of columns cannot keep both FMA units busy, and each pass ends by storing its sums.
      */
     const double columns = form->merged ? block_vectors * (double)plan->layout.axes[2].longer : block_vectors;
-    const double fma = costs->fma * (columns <= 1 ? 1.5 : 1.08) * fmax(4 / box.rows, 1);
+    const double fma = costs->fma *
+                       (columns <= 1                         ? 1.8
+                        : columns <= 2 && costs->lanes == 16 ? 1.25
+                                                             : 1.05) *
+                       fmax(4 / box.rows, 1);
     double arithmetic = box.products * form->words * out_vectors * fma + box.outputs * out_vectors * 2;
     if (form->operand == DTYPE_BF16) arithmetic /= matmul_bf16_advantage();
     double shared = plan->packing == PACK_IN_TILE
                         ? arithmetic * 1.1 + packing_cycles(p, plan) / groups
                         : overlapped(arithmetic, streaming_cycles(pack_bytes(plan) / groups, pack_bytes(plan)));
+    const double vector = costs->lanes * sizeof(float),
+                 kept = pack_bytes(plan) < machine.l2_bytes ? pack_bytes(plan) : machine.l2_bytes / 4;
+    const double footprint =
+        kept + ((direct ? 0 : box.held * in_vectors + box.outputs / (double)per_window * out_vectors) +
+                box.pixels * in_vectors) *
+                   vector;
+    const double spill = spill_cycles(footprint);
     if (!direct)
-        shared += box.outputs * (out_vectors * point_cycles(form->axes) + (double)plan->layout.blocks * 30 / box.rows);
+        shared += box.outputs *
+                  (out_vectors * (point_cycles(form->axes) + spill / 2) + (double)plan->layout.blocks * 30 / box.rows);
     shared += box.cells * out_vectors * copy_cycles(&p->y, true) +
               box.cells / (double)phases * (double)plan->layout.blocks * (is_f32_by_pixel(&p->y) ? 0 : 2);
     shared += (double)per_window * costs->tile * (narrow ? MATMUL_TILES : 1);
 
-    double window = box.pixels * (in_vectors * copy_cycles(&p->x, true) + (direct ? 0 : 3)) + costs->tile;
-    if (!direct) window += box.slots * in_vectors * point_cycles(form->axes);
+    double window = box.pixels * (in_vectors * (copy_cycles(&p->x, true) + spill) + (direct ? 0 : 3)) + costs->tile;
+    if (!direct) window += box.slots * in_vectors * (point_cycles(form->axes) + spill);
     if (narrow && box.products > box.outputs) window += box.products / (double)phases * in_vectors * costs->copy;
 
     /* Boxes at the edges are smaller. A worker that starts within a window must load it too. */
@@ -125,7 +137,7 @@ static double wanted_rows(const struct transform_plan *plan) {
         (points > 1 ? slots * plan->axes[2].band_count * form->words + points * fmin(form->block, 64) : 0) +
         2 * (pixels * form->words + cells * (double)cell_floats(form, &plan->axes[2], form->block));
     const double room = machine.l2_bytes * 0.7 - fmin(pack_bytes(plan), machine.l2_bytes * 0.25);
-    double least = pack_bytes(plan) < machine.l2_bytes / 2 ? 12 : pack_bytes(plan) < machine.l3_bytes / 4 ? 30 : 48;
+    double least = pack_bytes(plan) < machine.l2_bytes * 0.75 ? 12 : pack_bytes(plan) < machine.l3_bytes / 4 ? 30 : 48;
     if (plan->packing == PACK_IN_TILE) least = 96;
     if (points == 1) return fmin(fmax(room / sizeof(float) / floats, 2 * least), 512);
     return fmin(fmax(room / sizeof(float) / floats, least), 192);
@@ -332,6 +344,10 @@ static void divide(const struct problem *p, int64_t workers, void *state) {
     /* With our own product no sum depends on the box. oneDNN makes no such promise. */
     balance(&plan->tiling, plan->form.operand == DTYPE_BF16 ? 4 : workers, makespan, &(struct sizing){p, plan});
     plan->outline.tiles = tiling_count(&plan->tiling);
+    const double rows =
+        tally_box(plan, plan->tiling.size).products / (double)(plan->axes[0].phases * plan->axes[1].phases);
+    plan->tile_terms =
+        rows * plan->form.words * fmax(plan->form.block, machine.costs.lanes) / (6 * gemm_kernels()->panel);
 }
 
 const struct algorithm transform_algorithm = {"transform", estimate_transform, divide, transform_run};

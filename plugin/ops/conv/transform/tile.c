@@ -5,15 +5,16 @@
 #include <stdatomic.h>
 #include <string.h>
 
-/* Terms that are summed on their own. A transform magnifies the error of its products, so their sums are shorter. */
-enum { TRANSFORM_DEPTH = 128, DIRECT_DEPTH = 128 };
+/* Where a transform magnifies the error of its products by more than this, their sums go in shorter parts. */
+#define HIGH_GAIN 11.0
+enum { DEPTH = 128, HIGH_GAIN_DEPTH = 64 };
 
 struct job {
     const struct problem *p;
     const struct transform_plan *plan;
     const float *pack;
     struct matmuls matmuls;
-    bool prefetches;
+    bool prefetches, long_runs;
     atomic_bool out_of_memory;
 };
 
@@ -23,6 +24,10 @@ struct held {
     const struct band *bands[2];
     struct peak_range peaks;
 };
+
+static bool stays_in_cache(const struct transform_plan *plan) {
+    return (double)plan->layout.floats * sizeof(float) < machine.l2_bytes * 0.6;
+}
 
 /* Groups go fastest, as they share the cache lines of a channels-last image. */
 static struct window locate(const struct problem *p, const struct transform_plan *plan, int64_t number) {
@@ -119,26 +124,29 @@ static struct products multiply_strip(const struct transform_tile *t, const floa
     if (grid->points == 1) index_cells(grid, &t->sums, cells);
     for (int64_t row = 0; row < grid->rows && grid->points > 1; row++) cells[row] = row * width;
     const int64_t n = min64(width, t->columns - column);
-    gemm_kernels()->multiply(&(struct product){.m = grid->rows,
-                                               .n = grid->points > 1 ? round_up(n, machine.costs.lanes) : n,
-                                               .k = k,
-                                               .a = t->operand.data,
-                                               .a_rows = t->rows,
-                                               .a_terms = t->terms + first * grid->pieces,
-                                               .b = weights + column * grid->points * k,
-                                               .b_row = segment->panel,
-                                               .b_panel = k * segment->panel,
-                                               .panel = (int)segment->panel,
-                                               .c = grid->points > 1 ? products.data : t->sums.data + column,
-                                               .c_rows = cells,
-                                               .bias = grid->points > 1 ? NULL : segment_bias(t) + column,
-                                               .accumulate = first > 0,
-                                               .depth = grid->points > 1 ? TRANSFORM_DEPTH : DIRECT_DEPTH,
-                                               .upcoming = t->upcoming,
-                                               .batch = grid->points,
-                                               .a_batch = t->operand.point,
-                                               .b_batch = width * k,
-                                               .c_batch = products.point});
+    gemm_kernels()->multiply(
+        &(struct product){.m = grid->rows,
+                          .n = grid->points > 1 ? round_up(n, machine.costs.lanes) : n,
+                          .k = k,
+                          .a = t->operand.data,
+                          .a_rows = t->rows,
+                          .a_terms = t->terms + first * grid->pieces,
+                          .in_runs = words % TERM_RUN == 0,
+                          .b = weights + column * grid->points * k,
+                          .b_row = segment->panel,
+                          .b_panel = k * segment->panel,
+                          .panel = (int)segment->panel,
+                          .c = grid->points > 1 ? products.data : t->sums.data + column,
+                          .c_rows = cells,
+                          .bias = grid->points > 1 ? NULL : segment_bias(t) + column,
+                          .accumulate = first > 0,
+                          .depth = grid->error_gain > HIGH_GAIN ? HIGH_GAIN_DEPTH : DEPTH,
+                          .upcoming = t->upcoming,
+                          .b_in_cache = t->plan->packing == PACK_IN_TILE || (t->upcoming && stays_in_cache(t->plan)),
+                          .batch = grid->points,
+                          .a_batch = t->operand.point,
+                          .b_batch = width * k,
+                          .c_batch = products.point});
     return products;
 }
 
@@ -288,7 +296,10 @@ static void run_tile(void *closure, int64_t number, void *scratch) {
     const bool last = (number + 1) % per_window == 0 && number + 1 < plan->outline.tiles;
     t.upcoming = job->prefetches ? upcoming : NULL;
     if (t.upcoming && last) upcoming[2] = input_memory(p, locate(p, plan, window + 1).input);
-    if (t.upcoming) output_memory(p, &sums.box, upcoming, last ? &upcoming[2] : NULL);
+    if (t.upcoming) {
+        output_memory(p, &sums.box, upcoming, last ? &upcoming[2] : NULL);
+        t.upcoming = pace_upcoming(upcoming, plan->tile_terms, job->long_runs);
+    }
     compute_bands(job, &t, fresh);
     if (is_integer(p)) rescale_sums(&t, &sums);
     finish_tile(p, &sums);
@@ -299,8 +310,12 @@ bool transform_run(struct call *call, const struct problem *p, const void *state
     const bool narrow = plan->form.operand != DTYPE_F32;
     struct job job = {.p = p, .plan = plan};
     if (plan->packing != PACK_IN_TILE && !(job.pack = pack_weights(call, p, plan, (float *)shared))) return false;
-    job.prefetches =
-        (double)(view_elements(&p->x) * p->x.item + view_elements(&p->y) * p->y.item) > machine.l2_bytes / 2;
+    const double bytes = (double)(view_elements(&p->x) * p->x.item + view_elements(&p->y) * p->y.item);
+    job.prefetches = bytes > machine.l2_bytes;
+    /* The CPU fetches long runs well enough, unless they come from memory or the products have nothing else to fetch.
+     */
+    job.long_runs =
+        (stays_in_cache(plan) && view_is_channels_last(&p->x)) || (is_direct(&plan->form) && bytes > machine.l3_bytes);
     job.out_of_memory = narrow && !matmuls_acquire(p, plan, &job.matmuls);
     if (!job.out_of_memory) {
         for (int w = 0; w < call->workers; w++) {

@@ -19,7 +19,8 @@ struct transform_plan {
     struct polyphase axes[3];
     struct pack_layout layout;
     struct tiling tiling;
-    int64_t chunk; /* words whose taps are staged at once */
+    double tile_terms; /* that the passes of a tile's products go through */
+    int64_t chunk;     /* words whose taps are staged at once */
 
     /* Floats into a worker's scratch. Each W band has its own points and tables, `band_*` apart. */
     int64_t at_source, at_peaks, at_points, band_points, at_rows, band_rows, at_terms, band_terms, at_cells,
