@@ -32,7 +32,8 @@ static bool is_usable(const_dnnl_primitive_desc_t desc, size_t scratch_bytes) {
     const char *name = "ref";
     dnnl_primitive_desc_query(desc, dnnl_query_impl_info_str, 0, &name);
     const_dnnl_memory_desc_t scratch = dnnl_primitive_desc_query_md(desc, dnnl_query_scratchpad_md, 0);
-    return (strncmp(name, "jit", 3) == 0 || strncmp(name, "brg", 3) == 0) &&
+    /* A deconvolution is named for the convolution that it runs, after a prefix. */
+    return (strstr(name, "jit") || strstr(name, "brg")) && !strstr(name, "gemm:") && !strstr(name, "ref") &&
            dnnl_memory_desc_get_size(scratch) <= scratch_bytes;
 }
 

@@ -1,28 +1,10 @@
 #include "plugin/onednn/matmul.h"
 
-#include "plugin/core/arith.h"
-#include "plugin/onednn/engine.h"
+#include "plugin/onednn/kept.h"
 
-#include <stdatomic.h>
-#include <stdlib.h>
 #include <string.h>
 
-static const int64_t heights[] = {128, 32, MATMUL_ROWS};
-
-struct matmul {
-    struct matmul_shape shape;
-    dnnl_primitive_t primitives[COUNT_OF(heights)];
-    bool kept;
-};
-
-/* Even from oneDNN's own cache, each primitive takes 20 microseconds to get. */
-static _Atomic(struct matmul *) kept[256];
-
-/* How a worker's scratch starts; the rest is oneDNN's. */
-struct worker {
-    _Alignas(64) struct binding bindings[24];
-    size_t next;
-};
+static const int64_t heights[KEPT_PRIMITIVES] = {128, 32, MATMUL_ROWS};
 
 struct tile_shape {
     const struct matmul_shape *shape;
@@ -72,69 +54,36 @@ static dnnl_status_t describe(dnnl_primitive_desc_t *desc, dnnl_engine_t engine,
     return status;
 }
 
-static void destroy(struct matmul *matmul) {
-    for (size_t i = 0; i < COUNT_OF(heights); i++) dnnl_primitive_destroy(matmul->primitives[i]);
-    free(matmul);
-}
-
-static struct matmul *create(const struct matmul_shape *shape) {
-    struct matmul *matmul = calloc(1, sizeof *matmul);
-    if (!matmul) return NULL;
-    matmul->shape = *shape;
-    for (size_t i = 0; i < COUNT_OF(heights); i++) {
-        matmul->primitives[i] = primitive_create(describe, &(struct tile_shape){shape, heights[i]},
-                                                 MATMUL_SCRATCH_FLOATS * sizeof(float) - sizeof(struct worker));
-        if (matmul->primitives[i]) continue;
-        destroy(matmul);
-        return NULL;
-    }
-    return matmul;
+static bool create(struct kept *kept) {
+    struct matmul_shape shape;
+    memcpy(&shape, kept->shape, sizeof shape);
+    for (size_t i = 0; i < COUNT_OF(heights); i++)
+        if (!(kept->primitives[i] =
+                  primitive_create(describe, &(struct tile_shape){&shape, heights[i]}, scratchpad_bytes())))
+            return false;
+    return true;
 }
 
 struct matmul *matmul_acquire(const struct matmul_shape *shape) {
-    if (shape->panel % 16 != 0 || shape->k % MATMUL_WORDS != 0 || !heap_has_room(120 << 10)) return NULL;
-    size_t slot = 0;
-    for (struct matmul *found; slot < COUNT_OF(kept) && (found = kept[slot]); slot++)
-        if (memcmp(&found->shape, shape, sizeof *shape) == 0) return found;
-    struct matmul *matmul = create(shape);
-    for (; matmul && slot < COUNT_OF(kept); slot++) {
-        struct matmul *empty = NULL;
-        matmul->kept = true;
-        if (atomic_compare_exchange_strong(&kept[slot], &empty, matmul)) break;
-        matmul->kept = false;
-    }
-    return matmul;
+    if (shape->panel % 16 != 0 || shape->k % MATMUL_WORDS != 0) return NULL;
+    return (struct matmul *)kept_acquire(create, shape, sizeof *shape);
 }
 
 void matmul_release(struct matmul *matmul) {
-    if (matmul && !matmul->kept) destroy(matmul);
-}
-
-void matmul_open_scratch(float *scratch) {
-    memset(scratch, 0, sizeof(struct worker));
-}
-
-void matmul_close_scratch(float *scratch) {
-    struct worker *worker = (struct worker *)scratch;
-    for (size_t i = 0; i < COUNT_OF(worker->bindings); i++) binding_release(&worker->bindings[i]);
-}
-
-static struct binding *binding_for(struct worker *worker, const_dnnl_primitive_t primitive) {
-    for (size_t i = 0; i < COUNT_OF(worker->bindings); i++)
-        if (worker->bindings[i].primitive == primitive) return &worker->bindings[i];
-    return &worker->bindings[worker->next++ % COUNT_OF(worker->bindings)];
+    kept_release((struct kept *)matmul);
 }
 
 bool matmul_run(const struct matmul *matmul, const struct matmul_operands *o) {
+    const struct kept *kept = (const struct kept *)matmul;
+    struct matmul_shape shape;
+    memcpy(&shape, kept->shape, sizeof shape);
     const int64_t rows = round_up(o->rows, MATMUL_ROWS);
-    struct worker *worker = (struct worker *)o->scratch;
     int64_t row = 0;
-    for (size_t i = 0; i < COUNT_OF(heights); i++) {
-        for (; row + heights[i] <= rows; row += heights[i]) {
-            const struct operands tile = {o->a + row * matmul->shape.a_row, o->b, o->bias,
-                                          o->c + row * matmul->shape.c_row, worker + 1};
-            if (!binding_run(binding_for(worker, matmul->primitives[i]), matmul->primitives[i], &tile)) return false;
-        }
-    }
+    for (size_t i = 0; i < COUNT_OF(heights); i++)
+        for (; row + heights[i] <= rows; row += heights[i])
+            if (!run_in_scratch(
+                    o->scratch, kept->primitives[i],
+                    (struct operands){o->a + row * shape.a_row, o->b, o->bias, o->c + row * shape.c_row, NULL}))
+                return false;
     return true;
 }

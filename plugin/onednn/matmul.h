@@ -2,12 +2,11 @@
 #ifndef TENON_ONEDNN_MATMUL_H
 #define TENON_ONEDNN_MATMUL_H
 
-#include "dlpack_bridge/view.h"
+#include "plugin/onednn/scratch.h"
 
 enum {
-    MATMUL_SCRATCH_FLOATS = 64 << 10, /* what a worker sets aside for it */
-    MATMUL_ROWS = 8,                  /* it reads and writes a multiple of this many rows */
-    MATMUL_WORDS = 16                 /* k is a multiple of this */
+    MATMUL_ROWS = 8,  /* it reads and writes a multiple of this many rows */
+    MATMUL_WORDS = 16 /* k is a multiple of this */
 };
 
 /* C = A B + bias, with A and C row-major and B packed as for struct product. A is bf16 or u8, and B is then bf16 or
@@ -25,14 +24,9 @@ bool matmul_is_native(enum dtype dtype);
 /* How much faster than on vectors a job in bf16 is taken to be: more than 1 where the CPU has matrix units. */
 double matmul_bf16_advantage(void);
 
-/* NULL if oneDNN has no fast kernel for it, or with errno ENOMEM if memory is short. The first shapes that a process
- * uses are kept. */
+/* NULL if oneDNN has no fast kernel for it, or with errno ENOMEM if memory is short. */
 struct matmul *matmul_acquire(const struct matmul_shape *shape);
 void matmul_release(struct matmul *matmul);
-
-/* A worker's scratch needs the first before its products, and the second after them. */
-void matmul_open_scratch(float *scratch);
-void matmul_close_scratch(float *scratch);
 
 struct matmul_operands {
     int64_t rows;

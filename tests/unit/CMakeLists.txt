@@ -18,7 +18,11 @@ foreach(source IN LISTS test_sources)
 endforeach()
 
 foreach(isa IN LISTS TENON_ISAS)
-    foreach(row transform direct planar col2im depthwise)
+    set(rows transform direct planar col2im depthwise)
+    if(NOT isa STREQUAL baseline) # where oneDNN has few kernels for channels-last tiles, or on Arm none
+        list(APPEND rows onednn)
+    endif()
+    foreach(row IN LISTS rows)
         add_test(NAME test_conv_${row}_${isa} COMMAND ${CMAKE_COMMAND} -E env TENON_ALGORITHM=${row} $<TARGET_FILE:test_conv> forced)
         hold_to_isa(test_conv_${row}_${isa} ${isa})
     endforeach()

@@ -74,6 +74,27 @@ static void extreme_values_do_not_saturate(void) {
     CU_ASSERT(call_succeeds(&call) && tensor_matches(call.outputs[0], exact_sums(&d, &call, 0), 0));
 }
 
+static void zero_points_of_zero_keep_the_route(void) {
+    struct layer d = {.rank = 1,
+                      .batch = 1,
+                      .groups = 1,
+                      .in_channels = 128,
+                      .out_channels = 64,
+                      .in = {200},
+                      .kernel = {4},
+                      .stride = {2}};
+    layer_set_shapes(&d);
+    struct test_call call = layer_call(&d, false);
+    call.inputs[X] = tensor_random(U8, 3, d.x_shape, ROW_MAJOR),
+    call.inputs[WEIGHT] = tensor_random(I8, 3, d.weight_shape, ROW_MAJOR);
+    call.outputs[0] = tensor_new(I32, 3, d.y_shape, ROW_MAJOR);
+    CU_ASSERT_FATAL(call_succeeds(&call));
+    const bool fast = strstr(call.log, "algorithm=matmul");
+    call.inputs[WEIGHT_ZERO_POINT] = tensor_of(I8, SHAPE(1), (double[]){0});
+    CU_ASSERT(call_succeeds(&call) && tensor_matches(call.outputs[0], exact_sums(&d, &call, 0), 0));
+    CU_ASSERT_EQUAL(strstr(call.log, "algorithm=matmul") != NULL, fast);
+}
+
 static void sums_are_scaled_and_requantized(void) {
     const DLDataType dtypes[] = {F32, U8, I8, BF16};
     for (int round = 0; round < 200; round++, tensors_free()) {
@@ -122,5 +143,5 @@ static void bad_quantization_is_refused(void) {
     CU_ASSERT(call_fails(&call, TENON_UNSUPPORTED, "40000 terms"));
 }
 
-TEST_MAIN(TEST(sums_are_exact), TEST(extreme_values_do_not_saturate), TEST(sums_are_scaled_and_requantized),
-          TEST(bad_quantization_is_refused))
+TEST_MAIN(TEST(sums_are_exact), TEST(extreme_values_do_not_saturate), TEST(zero_points_of_zero_keep_the_route),
+          TEST(sums_are_scaled_and_requantized), TEST(bad_quantization_is_refused))

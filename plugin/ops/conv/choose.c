@@ -7,7 +7,7 @@
 /* Those that are quick to rule out, or to beat, come last. */
 static const struct algorithm *const algorithms[] = {&transform_algorithm, &depthwise_algorithm, &doubling_algorithm,
                                                      &direct_algorithm,    &matmul_algorithm,    &planar_algorithm,
-                                                     &col2im_algorithm};
+                                                     &col2im_algorithm,    &onednn_algorithm};
 
 static const struct algorithm *forced;
 
@@ -15,10 +15,6 @@ __attribute__((constructor)) static void read_environment(void) {
     const char *name = getenv("TENON_ALGORITHM");
     for (size_t i = 0; name && i < COUNT_OF(algorithms); i++)
         if (strcasecmp(name, algorithms[i]->name) == 0) forced = algorithms[i];
-}
-
-bool is_forced(const struct algorithm *algorithm) {
-    return algorithm == forced;
 }
 
 static bool estimate(const struct problem *p, const struct algorithm *algorithm, double rival, struct choice *choice) {

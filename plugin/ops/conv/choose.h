@@ -5,6 +5,7 @@
 #include "plugin/ops/conv/col2im/col2im.h"
 #include "plugin/ops/conv/depthwise.h"
 #include "plugin/ops/conv/doubling.h"
+#include "plugin/ops/conv/onednn.h"
 #include "plugin/ops/conv/planar.h"
 #include "plugin/ops/conv/transform/transform.h"
 
@@ -17,6 +18,7 @@ struct choice {
         struct doubling_plan doubling;
         struct planar_plan planar;
         struct col2im_plan col2im;
+        struct onednn_plan onednn;
     } plan;
 };
 
@@ -25,8 +27,5 @@ void choose_algorithm(const struct problem *p, struct choice *choice);
 
 /* One that takes any weights. */
 void choose_exact_algorithm(const struct problem *p, struct choice *choice);
-
-/* Whether TENON_ALGORITHM names that one. */
-bool is_forced(const struct algorithm *algorithm);
 
 #endif

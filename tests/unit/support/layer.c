@@ -149,6 +149,22 @@ void layer_reference(const struct layer *d, struct layer_values v) {
     }
 }
 
+size_t run_on_plan(TenonPlan **plan, const struct test_call *test) {
+    const TenonOperator *op = find_operator(test->op);
+    TenonArg inputs[] = {tensor_arg(test->inputs[0]), tensor_arg(test->inputs[1])},
+             output = tensor_arg(test->outputs[0]);
+    const TenonCall call = {TENON_CALL_SIZE, inputs, 2, &output, 1, test->attrs, LAYER_ATTRS};
+    TenonNeeds needs = {.size = TENON_NEEDS_SIZE};
+    if (!*plan) CU_ASSERT_EQUAL_FATAL(op->create(op, &call, NULL, plan), TENON_OK);
+    CU_ASSERT_EQUAL_FATAL(op->query(op, *plan, &call, NULL, &needs), TENON_OK);
+    const TenonContext context = {.size = TENON_CONTEXT_SIZE,
+                                  .workspace = doubles_new((int64_t)needs.workspace_bytes / 8 + 1),
+                                  .workspace_bytes = needs.workspace_bytes};
+    CU_ASSERT_EQUAL(op->run(op, *plan, &call, &context), TENON_OK);
+    op->query(op, *plan, &call, NULL, &needs);
+    return needs.plan_bytes;
+}
+
 void poison(struct tensor *tensor) {
     const double values[] = {NAN, INFINITY, -INFINITY};
     tensor_set(tensor, random_int(0, tensor->count - 1), values[random_int(0, 2)]);

@@ -43,6 +43,9 @@ struct layer_values {
 };
 void layer_reference(const struct layer *d, struct layer_values values);
 
+/* Runs the call's x and weight on a plan, which is made if it is NULL. Returns the bytes that it then holds. */
+size_t run_on_plan(TenonPlan **plan, const struct test_call *test);
+
 /* Makes one value a NaN or an infinity. */
 void poison(struct tensor *tensor);
 

@@ -238,6 +238,13 @@ bool repays_transforms(const struct geometry *g, const struct polyphase axes[3])
            g->out_channels * axes[2].phases >= LEAST_CHANNELS;
 }
 
+bool packs_for_onednn(const struct problem *p) {
+    if (machine.costs.measured || is_integer(p) || p->g.groups > 1) return false;
+    struct polyphase axes[3];
+    for (int a = 0; a < 3; a++) cut_phases(&p->g.axes[a], p->g.transposed, a, true, &axes[a]);
+    return weight_menu(p, axes).count == 0;
+}
+
 struct menu weight_menu(const struct problem *p, const struct polyphase axes[3]) {
     const struct geometry *g = &p->g;
     const double weights = (double)view_elements(&p->weight), bytes = weights * p->weight.item;

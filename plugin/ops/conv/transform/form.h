@@ -69,6 +69,10 @@ struct menu {
     bool keeps_direct;
 };
 
+/* Whether oneDNN's pack is on the menu: for a layer with no arithmetic to save, on a CPU whose costs
+ * were not measured. */
+bool packs_for_onednn(const struct problem *p);
+
 /* `axes` may have any shift. */
 struct menu weight_menu(const struct problem *p, const struct polyphase axes[3]);
 

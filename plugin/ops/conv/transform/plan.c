@@ -332,7 +332,7 @@ static int64_t lay_out_scratch(const struct problem *p, struct transform_plan *p
     plan->at_survey = take_floats(&used, survey_floats(plan));
     plan->at_suspects = take_floats(&used, most.cells * FLOATS_IN(struct suspect));
     plan->at_redo = take_floats(&used, (2 * most.cells + plan->chunk) * index);
-    plan->at_matmul = take_floats(&used, narrow ? MATMUL_SCRATCH_FLOATS : 0);
+    plan->at_matmul = take_floats(&used, narrow ? ONEDNN_SCRATCH_FLOATS : 0);
     return used;
 }
 

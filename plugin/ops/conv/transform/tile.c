@@ -318,13 +318,10 @@ bool transform_run(struct call *call, const struct problem *p, const void *state
         (stays_in_cache(plan) && view_is_channels_last(&p->x)) || (is_direct(&plan->form) && bytes > machine.l3_bytes);
     job.out_of_memory = narrow && !matmuls_acquire(p, plan, &job.matmuls);
     if (!job.out_of_memory) {
-        for (int w = 0; w < call->workers; w++) {
-            ((struct held *)worker_scratch(call, w))->window = -1;
-            if (narrow) matmul_open_scratch(worker_scratch(call, w) + plan->at_matmul);
-        }
+        for (int w = 0; w < call->workers; w++) ((struct held *)worker_scratch(call, w))->window = -1;
+        if (narrow) onednn_open_scratch(call, plan->at_matmul);
         call_parallel(call, plan->outline.tiles, run_tile, &job);
-        for (int w = 0; narrow && w < call->workers; w++)
-            matmul_close_scratch(worker_scratch(call, w) + plan->at_matmul);
+        if (narrow) onednn_close_scratch(call, plan->at_matmul);
     }
     if (narrow) matmuls_release(&job.matmuls);
     return !job.out_of_memory || call_fail(call, TENON_NO_MEMORY, "oneDNN cannot allocate what a matrix product needs");

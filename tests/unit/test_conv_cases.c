@@ -1,4 +1,5 @@
-/* conv_transpose on small cases worked out from the definition, on plans that are used again, and on bad input. */
+/* conv and conv_transpose on small cases worked out from the definition, on plans that are used again, and on bad
+ * input. */
 #include "tests/unit/support/layer.h"
 
 #define VALUES(...) ((double[]){__VA_ARGS__})
@@ -68,26 +69,17 @@ static void empty_tensors(void) {
 }
 
 /* Runs `d` on the plan's constant weights, checks the result, and returns what the plan then holds. */
-static size_t run_on_plan(TenonPlan **plan, struct layer *d, struct tensor *weight, enum layout layout) {
-    const TenonOperator *op = find_operator("conv_transpose");
+static size_t check_on_plan(TenonPlan **plan, struct layer *d, struct tensor *weight, enum layout layout) {
     CU_ASSERT_FATAL(layer_set_shapes(d));
-    struct tensor *x = tensor_random(F32, d->rank + 2, d->x_shape, layout),
-                  *y = tensor_new(F32, d->rank + 2, d->y_shape, layout);
-    const struct test_call test = layer_call(d, false);
-    TenonArg inputs[] = {tensor_arg(x), tensor_arg(weight)}, output = tensor_arg(y);
-    const TenonCall call = {TENON_CALL_SIZE, inputs, 2, &output, 1, test.attrs, LAYER_ATTRS};
-    TenonNeeds needs = {.size = TENON_NEEDS_SIZE};
-    if (!*plan) CU_ASSERT_EQUAL_FATAL(op->create(op, &call, NULL, plan), TENON_OK);
-    CU_ASSERT_EQUAL_FATAL(op->query(op, *plan, &call, NULL, &needs), TENON_OK);
-    const TenonContext context = {.size = TENON_CONTEXT_SIZE,
-                                  .workspace = doubles_new((int64_t)needs.workspace_bytes / 8 + 1),
-                                  .workspace_bytes = needs.workspace_bytes};
-    CU_ASSERT_EQUAL(op->run(op, *plan, &call, &context), TENON_OK);
+    struct test_call test = layer_call(d, false);
+    struct tensor *x = test.inputs[0] = tensor_random(F32, d->rank + 2, d->x_shape, layout),
+                  *y = test.outputs[0] = tensor_new(F32, d->rank + 2, d->y_shape, layout);
+    test.inputs[1] = weight;
+    const size_t bytes = run_on_plan(plan, &test);
     double *expected = doubles_new(y->count);
     layer_reference(d, (struct layer_values){.x = tensor_values(x), .weight = tensor_values(weight), .y = expected});
     CU_ASSERT(tensor_matches(y, expected, 1e-5 * max_abs(expected, y->count)));
-    op->query(op, *plan, &call, NULL, &needs);
-    return needs.plan_bytes;
+    return bytes;
 }
 
 static void one_plan_serves_any_size_padding_and_layout(void) {
@@ -102,7 +94,7 @@ static void one_plan_serves_any_size_padding_and_layout(void) {
             d.padding[a] = random_int(0, 2), d.padding_end[a] = random_int(0, 2),
             d.output_padding[a] = random_int(0, 1);
         }
-        run_on_plan(&plan, &d, weight, random_int(ROW_MAJOR, CHANNELS_LAST));
+        check_on_plan(&plan, &d, weight, random_int(ROW_MAJOR, CHANNELS_LAST));
     }
     find_operator("conv_transpose")->destroy(find_operator("conv_transpose"), plan);
 }
@@ -121,9 +113,111 @@ static void new_lengths_pack_nothing(void) {
                       .padding = {1},
                       .padding_end = {1}};
     TenonPlan *plan = NULL;
-    const size_t first = run_on_plan(&plan, &d, weight, ROW_MAJOR);
-    for (d.in[0] = 201; d.in[0] < 700; d.in[0] += 17) CU_ASSERT_EQUAL(run_on_plan(&plan, &d, weight, ROW_MAJOR), first);
+    const size_t first = check_on_plan(&plan, &d, weight, ROW_MAJOR);
+    for (d.in[0] = 201; d.in[0] < 700; d.in[0] += 17)
+        CU_ASSERT_EQUAL(check_on_plan(&plan, &d, weight, ROW_MAJOR), first);
     find_operator("conv_transpose")->destroy(find_operator("conv_transpose"), plan);
+}
+
+static void packs_are_few_and_bounded_by_the_weight(void) {
+    const struct layer layers[] = {
+        {false, .rank = 3, .in_channels = 128, .out_channels = 64, .kernel = {4, 4, 4}, .stride = {2, 2, 2}},
+        {true, .rank = 2, .in_channels = 320, .out_channels = 256, .kernel = {3, 3}, .padding = {1, 1},
+         .padding_end = {1, 1}},
+        {true, .rank = 1, .in_channels = 300, .out_channels = 300, .kernel = {7}, .padding = {6}}};
+    for (size_t i = 0; i < COUNT_OF(layers); i++, tensors_free()) {
+        struct layer d = layers[i];
+        struct tensor *weight = NULL;
+        TenonPlan *plan = NULL;
+        size_t bytes = 0, growths = 0;
+        for (int round = 0; round < 16; round++) {
+            d.batch = d.groups = 1;
+            for (int a = 0; a < d.rank; a++)
+                d.in[a] = random_int(1, (d.rank == 3 ? 9 : d.rank == 2 ? 24 : 400) >> round % 3);
+            layer_set_shapes(&d);
+            struct test_call test = layer_call(&d, false);
+            if (!weight)
+                weight = tensor_random(F32, d.rank + 2, d.weight_shape, ROW_MAJOR), weight->flags = TENON_ARG_CONSTANT;
+            test.inputs[0] = tensor_random(F32, d.rank + 2, d.x_shape, round % 2), test.inputs[1] = weight;
+            test.outputs[0] = tensor_new(F32, d.rank + 2, d.y_shape, round % 2);
+            const size_t now = run_on_plan(&plan, &test);
+            growths += now > bytes + 64, bytes = now;
+        }
+        CU_ASSERT(growths <= 4 && (bytes <= 16000000 || bytes <= 8 * sizeof(float) * (size_t)weight->count));
+        find_operator("conv")->destroy(find_operator("conv"), plan);
+    }
+}
+
+static void groups_do_not_mix(void) {
+    struct test_call call = {.op = "conv",
+                             .inputs = {tensor_of(F32, SHAPE(1, 4, 1, 1), VALUES(0, 0, 0, 1)),
+                                        tensor_new(F32, SHAPE(16, 2, 1, 1), ROW_MAJOR)},
+                             .outputs = {tensor_new(F32, SHAPE(1, 16, 1, 1), ROW_MAJOR)},
+                             .attrs = {INTS("groups", 2)}};
+    for (int64_t i = 0; i < 32; i++) tensor_set(call.inputs[1], i, 1);
+    CU_ASSERT(call_succeeds(&call) && tensor_matches(call.outputs[0], VALUES([8] = 1, 1, 1, 1, 1, 1, 1, 1), 0));
+}
+
+static void each_padding_mode(void) {
+    const char *const modes[] = {"zeros", "reflect", "replicate", "circular"};
+    const double expected[][4] = {{0, 1, 12, 30}, {32, 21, 12, 32}, {11, 11, 12, 33}, {23, 31, 12, 31}};
+    for (size_t i = 0; i < COUNT_OF(modes); i++) {
+        struct test_call call = {
+            .op = "conv",
+            .inputs = {tensor_of(F32, SHAPE(1, 1, 3), VALUES(1, 2, 3)), tensor_of(F32, SHAPE(1, 1, 2), VALUES(10, 1))},
+            .outputs = {tensor_new(F32, SHAPE(1, 1, 5), ROW_MAJOR)},
+            .attrs = {INTS("padding", 2), INTS("padding_end", 1), STRING("padding_mode", modes[i])}};
+        CU_ASSERT(call_succeeds(&call) &&
+                  tensor_matches(call.outputs[0],
+                                 VALUES(expected[i][0], expected[i][1], expected[i][2], 23, expected[i][3]), 0));
+    }
+}
+
+/* Its taps go in parts, forward and backward. */
+static void a_long_filter(void) {
+    struct layer d = {true,         .rank = 1,        .batch = 1,     .groups = 1, .in_channels = 1, .out_channels = 1,
+                      .in = {9300}, .kernel = {9001}, .padding = {40}};
+    layer_set_shapes(&d);
+    struct tensor *x = tensor_random(F32, 3, d.x_shape, ROW_MAJOR),
+                  *weight = tensor_random(F32, 3, d.weight_shape, ROW_MAJOR),
+                  *dy = tensor_random(F32, 3, d.y_shape, ROW_MAJOR);
+    const struct layer_values v = {tensor_values(x),       tensor_values(weight), tensor_values(dy),
+                                   doubles_new(dy->count), doubles_new(x->count), doubles_new(weight->count)};
+    layer_reference(&d, v);
+    struct test_call call = layer_call(&d, false);
+    call.inputs[0] = x, call.inputs[1] = weight, call.outputs[0] = tensor_new(F32, 3, d.y_shape, ROW_MAJOR);
+    CU_ASSERT(call_succeeds(&call) && tensor_matches(call.outputs[0], v.y, 1e-5 * max_abs(v.y, dy->count)));
+    call = layer_call(&d, true);
+    call.inputs[0] = dy, call.inputs[1] = x, call.inputs[2] = weight;
+    call.outputs[0] = tensor_new(F32, 3, d.x_shape, ROW_MAJOR),
+    call.outputs[1] = tensor_new(F32, 3, d.weight_shape, ROW_MAJOR);
+    CU_ASSERT(call_succeeds(&call) && tensor_matches(call.outputs[0], v.dx, 1e-4 * max_abs(v.dx, x->count)) &&
+              tensor_matches(call.outputs[1], v.dweight, 1e-4 * max_abs(v.dweight, weight->count)));
+}
+
+static void bad_convolutions_are_named(void) {
+    const struct {
+        TenonAttr attrs[2];
+        const char *words;
+    } cases[] = {
+        {{INTS("groups", 2)}, "weight has 6 input channels for each of 2 groups but x has 6; it must have 12"},
+        {{INTS("dilation", 3)}, "x has 5 cells on spatial axis 0 with its padding; the kernel needs at least 7"},
+        {{INTS("padding", 5), STRING("padding_mode", "reflect")},
+         "padding is 5 but x has 5 cells on spatial axis 0; in reflect mode it must be at most 4"},
+        {{INTS("padding_end", -1), STRING("padding_mode", "circular")},
+         "padding_end is -1; in circular mode it must not be negative"},
+        {{STRING("padding_mode", "edge")}, "padding_mode is 'edge'; it must be one of zeros, reflect"},
+        {{FLOATS("input_alpha", 0.1)}, "input_alpha is given; only leaky_relu"},
+        {{INTS("padding", 1)}, "y has shape (1, 2, 3); it must be (1, 2, 5)"},
+    };
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        struct test_call call = {
+            .op = "conv",
+            .inputs = {tensor_random(F32, SHAPE(1, 6, 5), ROW_MAJOR), tensor_random(F32, SHAPE(2, 6, 3), ROW_MAJOR)},
+            .outputs = {tensor_new(F32, SHAPE(1, 2, 3), ROW_MAJOR)},
+            .attrs = {cases[i].attrs[0], cases[i].attrs[1]}};
+        CU_ASSERT(call_fails(&call, TENON_INVALID, cases[i].words));
+    }
 }
 
 /* Large layers, described but never allocated. */
@@ -220,4 +314,6 @@ static void bad_tensors_are_named(void) {
 TEST_MAIN(TEST(bias_reaches_cells_that_no_tap_does), TEST(stride_with_dilation),
           TEST(output_padding_may_reach_the_stride), TEST(strides_of_unit_dimensions_mean_nothing), TEST(empty_tensors),
           TEST(one_plan_serves_any_size_padding_and_layout), TEST(new_lengths_pack_nothing),
-          TEST(workspace_is_bounded_and_fits_64_workers), TEST(bad_attributes_are_named), TEST(bad_tensors_are_named))
+          TEST(workspace_is_bounded_and_fits_64_workers), TEST(bad_attributes_are_named), TEST(bad_tensors_are_named),
+          TEST(packs_are_few_and_bounded_by_the_weight), TEST(groups_do_not_mix), TEST(each_padding_mode),
+          TEST(a_long_filter), TEST(bad_convolutions_are_named))
