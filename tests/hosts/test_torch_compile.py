@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import tenon
-from torch_support import assert_same, left_to_inductor, with_gradients, without_inductor
+from torch_support import assert_same, detach, left_to_inductor, with_gradients, without_inductor
 
 
 @pytest.fixture(autouse=True)
@@ -19,8 +19,7 @@ def fresh():
     torch.compiler.reset()
     tenon.reset_stats()
     yield
-    tenon.torch._hooks._users.discard("scope")  # Other files expect disable() to remove every kernel.
-    tenon.torch.disable()
+    detach()
 
 
 @pytest.fixture
@@ -91,9 +90,15 @@ def test_one_compilation_serves_every_length():
 
 
 def test_gradients_come_from_the_single_operators():
-    model, x = nn.Sequential(nn.Conv2d(3, 16, 3), nn.ConvTranspose2d(16, 4, 2, 2)), torch.randn(2, 3, 8, 8)
+    model, x = nn.Sequential(nn.Conv2d(64, 64, 3), nn.ConvTranspose2d(64, 4, 2, 2)), torch.randn(2, 64, 24, 24)
+    compiled, before = torch.compile(model, backend="tenon"), tenon.cache_bytes()
+    compiled(x)
+    assert tenon.cache_bytes() == before
+    model.eval()
+    compiled(x)
+    assert tenon.cache_bytes() > before
     expected = with_gradients(model(x), model.parameters())
-    assert_same(with_gradients(torch.compile(model, backend="tenon")(x), model.parameters()), expected, strides=False)
+    assert_same(with_gradients(compiled(x), model.parameters()), expected, strides=False)
     assert set(tenon.stats()) == {"conv", "conv_backward", "conv_transpose", "conv_transpose_backward"}
     assert "records gradients" in tenon.report()
 

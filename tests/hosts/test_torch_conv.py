@@ -2,6 +2,10 @@
 
 import copy
 import random
+import re
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -108,6 +112,15 @@ def test_new_lengths_add_nothing_to_the_cache():
             sizes.append(tenon.cache_bytes())
     assert tenon.stats() == {"conv": 20}
     assert len(set(sizes)) == 1
+
+
+def test_the_mimi_example():
+    """It asserts that the pretrained codec's audio is stock's."""
+    pytest.importorskip("transformers")
+    example = Path(__file__).parents[2] / "docs/examples/mimi_decode.py"
+    done = subprocess.run([sys.executable, example], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert re.search(r"stock [\d.]+ ms, Tenon [\d.]+ ms(.|\n)*\nconv ", done.stdout)
 
 
 class UNet(nn.Module):

@@ -44,6 +44,13 @@ def without_inductor():
         torch._functorch.config.patch(enable_autograd_cache=False),
     ):
         yield
+    detach()
+
+
+def detach():
+    """A compiled model leaves the hooks in the dispatcher, and other tests expect none there."""
+    tenon.torch._hooks._users.clear()
+    tenon.torch.disable()
 
 
 def left_to_inductor():

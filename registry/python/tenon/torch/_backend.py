@@ -1,4 +1,4 @@
-"""torch.compile(model, backend="tenon"): regions around convolutions run in the `graph` operator, the rest in Inductor."""
+"""torch.compile(model, backend="tenon"): regions around convolutions run as `graph`, and the rest in Inductor."""
 
 import hashlib
 from collections.abc import Callable, Sequence
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch._functorch.config
 import torch._inductor
+import torch.compiler.config
 from torch import Tensor
 from torch._dynamo.repro.after_dynamo import WrapBackendDebug
 from torch._guards import detect_fake_mode
@@ -34,13 +35,14 @@ def backend(
         return compile_fx(module, examples, config_patches=settings)
 
     keep_whole(module)
+    config: Any = torch.compiler.config
     table = select_decomp_table()
     recorded = any(
         _requires_grad(node.meta.get("example_value")) for node in module.graph.nodes if node.op != "placeholder"
     )
     with (
         # The cache of traced graphs does not know the backend. It would also skip `_compile`, which training needs.
-        torch.compiler.config.patch(cache_key_tag=f"{torch.compiler.config.cache_key_tag} {_identity()}"),
+        config.patch(cache_key_tag=f"{config.cache_key_tag} {_identity()}"),
         torch._functorch.config.patch({"enable_autograd_cache": False} if recorded else {}),
     ):
         return compile_fx(

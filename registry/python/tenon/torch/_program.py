@@ -53,7 +53,8 @@ class Program:
     def add(self, node: Node) -> Any:
         """Write a node, unless it is there, and return the name of its result or a list of names."""
         if node not in self.results:
-            args, kwargs = map_arg((node.args, node.kwargs), lambda operand: self._operand(node, operand))
+            given: Any = map_arg((node.args, node.kwargs), lambda operand: self._operand(node, operand))
+            args, kwargs = given
             self.node = node
             if node.target is getitem:
                 self.results[node] = args[0][args[1]] if args[1] < len(args[0]) else None
@@ -94,11 +95,12 @@ class Program:
 
     def _operand(self, reader: Node, node: Node) -> Any:
         like = node.meta["val"]
-        if not isinstance(like, Tensor | list | tuple):
+        if reader.target is getitem:
+            return self.add(node)
+        if not isinstance(like, Tensor):
             return like
-        kind = "inline" if reader.target is getitem else self.source(reader, node)
-        if kind == "inline":
-            return Value(self.add(node), like) if isinstance(like, Tensor) else self.add(node)
+        if (kind := self.source(reader, node)) == "inline":
+            return Value(self.add(node), like)
         names = self.arguments[kind]
         if node not in names:
             self.lines.append(f"{kind}.{len(names)} = {kind}({len(names)})")

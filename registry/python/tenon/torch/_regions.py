@@ -1,7 +1,8 @@
 """Divides an ATen graph into the regions that Tenon runs, and the rest.
 
 Nodes run in stages, which alternate between Inductor (even) and Tenon (odd). Each goes to the earliest stage that its
-operands allow, so that no path leaves a region and comes back. A region is a connected part of a stage with a layer in it.
+operands allow, so that no path leaves a region and comes back. A region is a connected part of a stage that has a
+convolution or a max-pool.
 
 Two kinds of node are in no region, but are written again into each that reads them: views, which cost the host nothing
 and must stay aliases there, and what depends on weights alone, which the plugin computes once.

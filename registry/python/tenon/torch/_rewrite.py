@@ -20,7 +20,7 @@ from torch.utils._sympy.reference import PythonReferenceAnalysis
 from tenon import _core
 from tenon.torch._eager import eager
 from tenon.torch._program import dtype_name, interleave
-from tenon.torch._regions import Partition, Region
+from tenon.torch._regions import Partition, Region, is_symbolic
 from tenon.torch._translate import KEPT, LAYERS
 from tenon.torch._whole import ORIGINALS
 
@@ -82,7 +82,7 @@ def _symbols(placeholders: Sequence[Node]) -> dict[Any, Node]:
 
 
 class _Arithmetic(PythonReferenceAnalysis):
-    """How to compute each of SymPy's functions on symbolic numbers. PyTorch's table lacks the one that resizing uses."""
+    """How to compute each of SymPy's functions on symbolic numbers. PyTorch lacks the one that resizing uses."""
 
     @staticmethod
     def trunc_to_int(x: Any, dtype: torch.dtype) -> Any:
@@ -136,13 +136,17 @@ def _call(region: Region, anchor: Node, symbols: dict[Any, Node], notes: str) ->
 
 def take_apart(module: GraphModule, table: dict[Any, Any]) -> None:
     """Decompose by Inductor's table the operators that were kept whole for Tenon."""
+    for branch in module.children():  # of torch.cond and its like
+        if isinstance(branch, GraphModule):
+            take_apart(branch, table)
     for node in list(module.graph.nodes):
         if node.target not in KEPT or not (node.target in table or node.target in ORIGINALS):
             continue
 
         def call(*values: Any, node: Node = node) -> Any:
             args, kwargs = map_arg((node.args, node.kwargs), dict(zip(node.all_input_nodes, values, strict=True)).get)
-            results = ORIGINALS.get(node.target, node.target)(*args, **kwargs)
+            function: Any = ORIGINALS.get(node.target, node.target)
+            results = function(*args, **kwargs)
             return results if isinstance(results, tuple | list) else [results]
 
         results = _trace_before(node, call, node.all_input_nodes, table)
@@ -163,17 +167,14 @@ def _summary(region: Region) -> str:
     layers = Counter(_name(node) for node in region.members if node.target in LAYERS)
     counts = ", ".join(f"{count} {name}" for name, count in layers.items())
     nodes = sum(node.target is not getitem for node in region.members)
-    shape = "x".join(map(str, region.outputs[0].meta["val"].shape))
+    shape = "x".join(str(size) if isinstance(size, int) else "?" for size in region.outputs[-1].meta["val"].shape)
     return f"region\t{nodes} nodes up to {region.outputs[-1].name}, with {counts}; it gives {shape}"
 
 
 def _reasons(left: dict[Node, str]) -> Iterator[str]:
     for node, reason in left.items():
-        if node.op == "call_function" and node.target is not getitem and isinstance(node.meta.get("val"), _TENSORS):
+        if node.op == "call_function" and node.target is not getitem and not is_symbolic(node):
             yield f"{_name(node)}\tleft to Inductor: {' '.join(reason.split())}"
-
-
-_TENSORS = Tensor | tuple | list
 
 
 def call_regions(module: GraphModule, static: Sequence[int]) -> None:

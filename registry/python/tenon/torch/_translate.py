@@ -140,9 +140,11 @@ kept(ops._circular_pad)(partial(_pad, "circular"))
 
 @kept(ops._interpolate)
 def _resize(program: Program, x: Value, _: Any, scales: list[float] | None, mode: str, corners: bool | None) -> Any:
-    how = {"nearest": {}, "nearest-exact": {"coordinates": "half_pixel", "rounding": "round_prefer_ceil"}}.get(
-        mode, {"mode": "linear", "coordinates": "align_corners" if corners else "half_pixel"}
-    )
+    how: dict[str, Any] = {}
+    if mode == "nearest-exact":
+        how = {"coordinates": "half_pixel", "rounding": "round_prefer_ceil"}
+    elif mode != "nearest":
+        how = {"mode": "linear", "coordinates": "align_corners" if corners else "half_pixel"}
     return program.write("resize", x, sizes=program.result.shape[2:], scales=scales, reciprocal=1, **how)
 
 

@@ -83,7 +83,7 @@ def keep_whole(module: GraphModule) -> None:
         call = inspect.signature(function).bind(*node.args, **node.kwargs)
         call.apply_defaults()
         result = _example(node)
-        if result.is_cpu and type(result).__name__ == "FakeTensor" and not result.requires_grad:
-            if found := rewrite(**call.arguments):
-                node.target, node.args, node.kwargs = found[0].default, found[1:], {}
+        plain = result.is_cpu and type(result).__name__ == "FakeTensor"
+        if plain and not result.requires_grad and (found := rewrite(**call.arguments)):
+            node.target, node.args, node.kwargs = found[0].default, found[1:], {}
     module.recompile()
