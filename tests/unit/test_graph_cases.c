@@ -328,7 +328,7 @@ static void a_message_names_the_node_and_the_rule(void) {
          "line 2, y = add: a has shape (1, 8, 20) but b has (4, 6, 3); they must broadcast"},
         {"y = conv(x, w)", TENON_INVALID, "line 2, y = conv: weight has 6 input channels but x has 8"},
         {"y = conv(x, x, stride=0)", TENON_INVALID, "y = conv: stride is 0; it must be at least 1"},
-        {"y = conv(x, x, dilation=2)", TENON_INVALID, "leaves no output"},
+        {"y = conv(x, x, dilation=2)", TENON_INVALID, "y = conv: x has 20 cells on spatial axis 0 with its padding"},
         {"y = conv(x)", TENON_INVALID, "y = conv: operand 2 is absent"},
         {"y = softmin(x)", TENON_UNSUPPORTED, "line 2, y = softmin: there is no such node"},
         {"y = relu(x, alpha=1)", TENON_UNSUPPORTED, "y = relu: has no attribute 'alpha'"},

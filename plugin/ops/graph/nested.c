@@ -2,14 +2,11 @@
 #include "plugin/ops/graph/schedule.h"
 #include "plugin/ops/graph/statement.h"
 
-#include <string.h>
-
 extern const struct op max_pool_op, max_unpool_op, lstm_op;
 
 struct nested {
     const struct op *op;
-    TenonAttr attrs[MAX_STATEMENT_ATTRS];
-    int attr_count;
+    TenonAttr attrs[MAX_ATTRS];
 };
 
 static int result_count(const struct nested *nested) {
@@ -32,41 +29,10 @@ static struct call *begin(struct graph *g, const struct node *node, struct view 
             (DLTensor){.device = {kDLCPU, 0}, view->ndim, view->dl_dtype, view->shape, unknown ? NULL : view->stride};
         args[i].tensor = view->present ? &tensors[i] : NULL;
     }
-    *given =
-        (TenonCall){TENON_CALL_SIZE, args, inputs, args + inputs, count - inputs, nested->attrs, nested->attr_count};
+    *given = (TenonCall){
+        TENON_CALL_SIZE, args, inputs, args + inputs, count - inputs, nested->attrs, nested->op->record.attr_count};
     nesting.parent = g->call;
     return nested_begin(nested->op, mode, given, nesting);
-}
-
-/* Passes a nested call's failure on, without the operator's name, which is the node's. */
-static bool succeeded(struct graph *g, const struct call *call) {
-    if (call && call->status != TENON_OK)
-        graph_fail(g, call->status, "%s", call->context.message + strlen(call->op->name) + 2);
-    return call && graph_ok(g);
-}
-
-/* Sizes that are not known yet are passed as 1. Returns whether there were any. */
-static bool pass_attribute(struct statement *s, struct nested *nested, const TenonAttr *spec) {
-    const struct attribute *attribute = find_attribute(s, spec->name);
-    if (!attribute) return false;
-    TenonAttr *attr = &nested->attrs[nested->attr_count++];
-    *attr = (TenonAttr){spec->name, spec->type, attribute->value.length, attribute->value.text};
-    if (spec->type == TENON_ATTR_FLOATS) {
-        const struct real_list list = reals(s, spec->name);
-        attr->count = max64(list.count, 0);
-        attr->values = list.at;
-    }
-    if (spec->type != TENON_ATTR_INTS) return false;
-    const struct integer_list list = integers(s, spec->name);
-    bool unknown = false;
-    for (int i = 0; i < list.count; i++) {
-        const bool of_shape = list.count == s->operands[0]->ndim && i < DIM_D;
-        unknown |= list.at[i] == UNKNOWN_INTEGER;
-        if (list.at[i] == UNKNOWN_INTEGER) list.at[i] = of_shape ? s->operands[0]->shape[i] : 1;
-    }
-    attr->count = max64(list.count, 0);
-    attr->values = list.at;
-    return unknown;
 }
 
 struct node *lower_nested(struct statement *s) {
@@ -79,7 +45,7 @@ struct node *lower_nested(struct statement *s) {
     nested->op = ops[s->code];
     bool unknown_sizes = false;
     for (size_t i = 0; i < nested->op->record.attr_count; i++)
-        unknown_sizes |= pass_attribute(s, nested, &nested->op->record.attrs[i].value);
+        nested->attrs[i] = operator_attribute(s, &nested->op->record.attrs[i].value, &unknown_sizes);
     struct node *node = node_draft(g, NODE_NESTED, s->operand_count, s->operands);
     if (!node) return NULL;
     node->nested = nested;
@@ -89,7 +55,7 @@ struct node *lower_nested(struct statement *s) {
             views[i] = view_dense(NULL, s->operands[i]->dtype, s->operands[i]->ndim, s->operands[i]->shape);
     for (int i = 0; i < MAX_RESULTS; i++) views[s->operand_count + i].present = true;
     const struct call *call = begin(g, node, views, MODE_INFER, (struct nesting){0});
-    if (!succeeded(g, call) || !(node = node_add(g, node))) return NULL;
+    if (!nested_succeeded(g, call) || !(node = node_add(g, node))) return NULL;
     node->by_pixel &= s->code != NESTED_LSTM;
     for (int i = 0; i < result_count(nested); i++) {
         struct view result = call->out[i];
@@ -115,7 +81,7 @@ static bool run_nested(struct call *call, struct step *step) {
         if (node_elements(node->results[i]) > 0) work->call->out[i].data = node->results[i]->view.data;
     nested_run(work->call, call, work->shared->data);
     work->g->place = node->place;
-    return succeeded(work->g, work->call);
+    return nested_succeeded(work->g, work->call);
 }
 
 void schedule_nested(struct schedule *s, struct node *node) {
@@ -143,7 +109,7 @@ void schedule_nested(struct schedule *s, struct node *node) {
         views[node->operand_count + i] = result->view;
     }
     struct call *call = begin(g, node, views, MODE_QUERY, (struct nesting){NULL, constant, key});
-    if (!succeeded(g, call)) return;
+    if (!nested_succeeded(g, call)) return;
     *(struct nested_work *)step->work = (struct nested_work){g, call, step_scratch(s, (int64_t)call->shared_bytes)};
     step->workers = call->max_workers;
     s->worker_bytes = max64(s->worker_bytes, (int64_t)call->worker_bytes);

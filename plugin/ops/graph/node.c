@@ -38,6 +38,12 @@ void graph_fail(struct graph *g, TenonStatus status, const char *format, ...) {
     else call_fail(g->call, status, "line %d, %.*s = %.*s: %s", at->line, SPAN(at->result), SPAN(at->name), rule);
 }
 
+bool nested_succeeded(struct graph *g, const struct call *call) {
+    const size_t name_length = call ? strlen(call->op->name) + strlen(": ") : 0;
+    if (call && call->status != TENON_OK) graph_fail(g, call->status, "%s", call->context.message + name_length);
+    return call && graph_ok(g);
+}
+
 uint64_t hash_bytes(const void *data, size_t bytes, uint64_t seed) {
     return XXH3_64bits_withSeed(data, bytes, seed);
 }

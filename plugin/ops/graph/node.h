@@ -59,7 +59,7 @@ struct resample {
     int64_t kernel, stride, pad, pad_end, count_pad; /* a pool */
 };
 
-/* They are hashed as bytes, so they are set field by field in zeroed memory, or have no padding. */
+/* They are hashed as bytes, so they have no padding, or it stays zero. */
 union parameters {
     int64_t index; /* of an argument or a result, or of the statement that a node belongs to alone */
     int64_t axis;
@@ -177,6 +177,9 @@ __attribute__((format(printf, 3, 4))) void graph_fail(struct graph *g, TenonStat
 static inline bool graph_ok(const struct graph *g) {
     return g->call->status == TENON_OK;
 }
+
+/* Passes on the failure of another operator's call, with the node in place of that operator's name. */
+bool nested_succeeded(struct graph *g, const struct call *call);
 
 uint64_t hash_bytes(const void *data, size_t bytes, uint64_t seed);
 

@@ -118,6 +118,25 @@ bool spatial_attribute(struct statement *s, const char *key, int rank, int64_t l
     return true;
 }
 
+TenonAttr operator_attribute(struct statement *s, const TenonAttr *spec, bool *unknown) {
+    const struct attribute *attribute = find_attribute(s, spec->name);
+    if (!attribute) return *spec;
+    if (spec->type == TENON_ATTR_STRING)
+        return (TenonAttr){spec->name, spec->type, attribute->value.length, attribute->value.text};
+    if (spec->type == TENON_ATTR_FLOATS) {
+        const struct real_list list = reals(s, spec->name);
+        return list.count > 0 ? (TenonAttr){spec->name, spec->type, list.count, list.at} : *spec;
+    }
+    const struct integer_list list = integers(s, spec->name);
+    for (int i = 0; i < list.count; i++) {
+        if (list.at[i] != UNKNOWN_INTEGER) continue;
+        const bool batch_or_channels = list.count == s->operands[0]->ndim && i < DIM_D;
+        list.at[i] = batch_or_channels ? s->operands[0]->shape[i] : 1;
+        *unknown = true;
+    }
+    return list.count > 0 ? (TenonAttr){spec->name, spec->type, list.count, list.at} : *spec;
+}
+
 bool expect_image(struct graph *g, const struct node *x) {
     if (x && (x->ndim < 3 || x->ndim > 5))
         return DECLINE(g, "x has %d dimensions; it must have 3 to 5: batch, channels and spatial axes", x->ndim);

@@ -80,6 +80,10 @@ struct integer_list axes_attribute(struct statement *s, const char *key, int fal
 /* One value, or one for each spatial axis, at the end of out[3]. Returns whether the attribute is there. */
 bool spatial_attribute(struct statement *s, const char *key, int rank, int64_t least, int64_t out[3]);
 
+/* An attribute as another operator takes it, or that one's default. In place of a size that is unknown it holds one
+ * that will pass, and sets `unknown`. */
+TenonAttr operator_attribute(struct statement *s, const TenonAttr *spec, bool *unknown);
+
 /* Whether x is (N, C, spatial...) with 1 to 3 spatial axes. */
 bool expect_image(struct graph *g, const struct node *x);
 
