@@ -15,6 +15,7 @@ if [[ ! -e $prefix/installed ]]; then
     touch "$prefix/installed"
 fi
 
+export CONDA_PREFIX=$prefix # where its Inductor looks for headers
 # Some random geometries crash the oneDNN inside older releases, with or without Tenon.
 PYTHONPATH=$build/python:tests exec "$prefix/bin/python" -m pytest -p no:cacheprovider tests/hosts/test_torch_*.py \
     -k "not random_convolutions and not random_transposed" "$@"

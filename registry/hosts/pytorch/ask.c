@@ -21,6 +21,10 @@ static PyObject *call_torch(const char *name, PyObject *args) {
     return result;
 }
 
+static PyObject *item(PyObject *dict, const char *key) {
+    return dict ? PyDict_GetItemString(dict, key) : NULL;
+}
+
 static bool starts_with(PyObject *text, const char *start) {
     const char *utf8 = text && PyUnicode_Check(text) ? PyUnicode_AsUTF8AndSize(text, NULL) : NULL;
     return utf8 && strncmp(utf8, start, strlen(start)) == 0;
@@ -36,11 +40,21 @@ static bool answer(PyGILState_STATE gil, PyObject *object, bool yes) {
 
 static bool is_plumbing(PyObject *frame) {
     PyObject *globals = PyObject_GetAttrString(frame, "f_globals");
-    PyObject *name = globals ? PyDict_GetItemString(globals, "__name__") : NULL;
-    const bool plumbing = starts_with(name, "tenon.") || starts_with(name, "torch._") ||
+    PyObject *name = item(globals, "__name__");
+    /* The wrappers that torch.compile generates belong to no module. */
+    const bool plumbing = !name || starts_with(name, "tenon.") || starts_with(name, "torch._") ||
                           starts_with(name, "torch.utils.") || starts_with(name, "torch.autograd.");
     Py_XDECREF(globals);
     return plumbing;
+}
+
+/* It reads the instance's dictionary, since an attribute may be a property, and so bytecode. */
+static bool is_in_eval_mode(PyObject *module) {
+    PyObject *fields = module ? PyObject_GenericGetDict(module, NULL) : NULL;
+    PyObject *compiled = item(item(fields, "_modules"), "_orig_mod"); /* in torch.compile's wrapper */
+    const bool in_eval = compiled ? is_in_eval_mode(compiled) : item(fields, "training") == Py_False;
+    Py_XDECREF(fields);
+    return in_eval;
 }
 
 /* No operator is told its module's mode, and a weight does not know its module. The frame of `forward` does. */
@@ -50,10 +64,8 @@ bool caller_is_in_eval_mode(void) {
     while (frame && frame != Py_None && is_plumbing(frame)) frame = attribute(frame, "f_back");
     PyObject *locals = attribute(frame, "f_locals");
     PyObject *self = locals ? PyMapping_GetItemString(locals, "self") : NULL;
-    PyObject *fields = self ? PyObject_GenericGetDict(self, NULL) : NULL;
-    Py_XDECREF(self);
     Py_XDECREF(locals);
-    return answer(gil, fields, fields && PyDict_GetItemString(fields, "training") == Py_False);
+    return answer(gil, self, is_in_eval_mode(self));
 }
 
 bool is_being_trained(const struct hook_call *call, int arg) {

@@ -77,7 +77,7 @@ def _compile(table: dict[Any, Any], module: GraphModule, examples: Sequence[Any]
             call_regions(module, how["static_input_idxs"])
         take_apart(module, table)
     compiled: Any = compile_fx_inner(module, examples, **how)
-    if not inference:
+    if not inference and hasattr(compiled, "current_callable"):  # A graph without calls is not compiled.
         compiled.current_callable = partial(_run_recorded, compiled.current_callable)
     return compiled
 

@@ -59,10 +59,13 @@ class _Convolution:
 
     def __init__(self, name: str, geometry: str) -> None:
         self.name = name
-        self.geometry = [arg.name for arg in torch._C.parse_schema(f"f({geometry}) -> ()").arguments]
+        required = [argument.partition("=")[0] for argument in geometry.split(", ")]
+        self.geometry = [argument.split()[1] for argument in required]
         schema = f"{name}(Tensor x, Tensor weight, Tensor? bias=None, {geometry}, {_FUSED}) -> Tensor"
         define(schema, self.forward, self.fake, self.gradient)
-        schema = f"{name}_backward(Tensor dy, Tensor x, Tensor weight, bool[] wanted, {geometry}) -> Tensor[]"
+        schema = (
+            f"{name}_backward(Tensor dy, Tensor x, Tensor weight, bool[] wanted, {', '.join(required)}) -> Tensor[]"
+        )
         define(schema, self.backward, self.backward_fake, self.backward_gradient)
 
     def fake(self, x: Tensor, weight: Tensor, *rest: Any) -> Tensor:

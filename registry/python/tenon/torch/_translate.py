@@ -196,7 +196,9 @@ kept(aten._weight_norm_interface)(lambda p, v, g, dim: [p.write("weight_norm", v
 @rule(aten.convolution, sets=[LAYERS])
 def _convolution(program: Program, *args: Any) -> Any:
     *operands, stride, padding, dilation, transposed, extra, groups = args
-    geometry = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+    # This fixes any that is symbolic, as Inductor would.
+    stride, padding, dilation, extra = ([*map(int, values)] for values in (stride, padding, dilation, extra))
+    geometry: dict[str, Any] = {"stride": stride, "padding": padding, "dilation": dilation, "groups": int(groups)}
     if transposed:
         return program.write("conv_transpose", *operands, output_padding=extra, **geometry)
     return program.write("conv", *operands, **geometry)
