@@ -14,11 +14,11 @@
 
 static const struct costs costs[] = {
     [ISA_BASELINE] = {"baseline", false, 4, COMMON_COSTS, .copy = 2, .transpose = 4, .store = 1.5, .winograd = 2,
-                      .fft = 4, .l3_bytes = 10, .memory_bytes = 6},
+                      .fft = 4, .l3_bytes = 7, .memory_bytes = 4},
     [ISA_AVX2] = {"avx2", true, 8, COMMON_COSTS, .copy = 3, .transpose = 5, .store = 2, .winograd = 1.8, .fft = 3.5,
-                  .l3_bytes = 10, .memory_bytes = 6},
+                  .l3_bytes = 7, .memory_bytes = 4},
     [ISA_AVX512] = {"avx512", true, 16, COMMON_COSTS, .copy = 4, .transpose = 7, .store = 3.5, .winograd = 2, .fft = 3,
-                    .l3_bytes = 10, .memory_bytes = 6},
+                    .l3_bytes = 7, .memory_bytes = 4},
 };
 
 enum isa cpu_isa;

@@ -33,6 +33,14 @@ static inline double streaming_cycles(double bytes, double resident) {
     return bytes / (resident < machine.l3_bytes ? machine.costs.l3_bytes : machine.costs.memory_bytes);
 }
 
+/* Of the same weights, read that many times. A model's weights seldom fit in the caches, so the first time those of
+ * any size come from memory. */
+static inline double weight_cycles(double bytes, double times) {
+    const double again = streaming_cycles(bytes, bytes);
+    return (bytes < machine.l2_bytes / 2 ? bytes / machine.costs.l3_bytes : bytes / machine.costs.memory_bytes) +
+           (times - 1) * again;
+}
+
 /* What it adds to writing a vector and reading it back, that a tile goes round that many bytes. */
 static inline double spill_cycles(double footprint) {
     const double over = footprint / machine.l2_bytes - 0.8;

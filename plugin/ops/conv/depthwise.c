@@ -130,10 +130,14 @@ static void run_phases(const struct sizing *run, const struct window *w, const s
     struct sums sums = {w->cells, cells, cells.data, scratch + plan->at_spare, box_pixels(&w->cells) * cell, tile};
     place_sums(&p->g, plan->axes, w, phases, &sums);
     if (box_pixels(&sums.box) == 0) return;
-    move_sums_to_y(p, w, &cells, &sums);
-    for (phases[2] = 0; phases[2] < plan->axes[2].phases; phases[2]++) {
+    /* Cells are not shifted, so only the last are cropped, and the stencils stop short of those. */
+    const int64_t period = plan->axes[2].phases, width = sums.box.count[DIM_W];
+    move_sums_to_y(p, &cells, &sums);
+    for (phases[2] = 0; phases[2] < min64(period, width); phases[2]++) {
         struct stencil s;
         aim_stencil(plan->axes, w, phases, weights, (struct tap *)(scratch + plan->at_taps), &s);
+        s.counts[0] = sums.box.count[DIM_D], s.counts[1] = sums.box.count[DIM_H],
+        s.counts[2] = ceil_div(width - phases[2], period);
         s.bias = p->biases + w->cells.start[DIM_C];
         s.y = cells.data + phases[2] * cells.phase_stride;
         memcpy(s.y_strides, cells.stride + DIM_D, sizeof s.y_strides);

@@ -106,16 +106,24 @@ static double makespan(const void *closure, const struct tiling *tiling, int64_t
                  vectors = (double)ceil_div(span_of(plan, size), costs->lanes);
     /* A row of B is seldom aligned, and few rows of A or vectors of B leave the FMA units waiting. */
     const double term = fmax(vectors * fmax(outputs * costs->fma * 1.12, 1.3), 4 * ceil(outputs / 8));
-    const double weights = inputs * taps * outputs, weight_bytes = (double)view_elements(&p->weight) * p->weight.item;
-    double each = overlapped(inputs * taps * term, streaming_cycles(weights * p->weight.item, weight_bytes));
+    const double boxes = (double)tiles / (double)(ceil_div(tiling->total[DIM_C], size[DIM_C]) *
+                                                  ceil_div(plan->g.groups, size[DIM_GROUPS]));
+    const double weights = inputs * taps * outputs,
+                 weight_bytes = (double)view_elements(&p->weight) * p->weight.item + 1;
+    double each = overlapped(inputs * taps * term + outputs * vectors * costs->store,
+                             weights * p->weight.item / weight_bytes * weight_cycles(weight_bytes, boxes) / boxes);
     if (!weights_fit(p, plan)) each += weights / costs->lanes * 3 * costs->transpose;
     const bool pointwise = taps == 1 && has_unit_strides(&plan->g) && size[DIM_N] == 1;
-    const double load = plan->g.axes[2].stride > 1 ? costs->lanes * 1.2 : copy_cycles(&p->x, false);
+    /* Planes have rows of any alignment, so a transposition to or from them costs half as much again. */
+    const bool x_by_pixel = view_is_channels_last(&p->x), y_by_pixel = view_is_channels_last(&p->y);
+    double load = x_by_pixel ? 1.5 * costs->transpose : plan->g.axes[2].stride > 1 ? costs->lanes : costs->copy;
+    if (p->load.call) load += costs->copy;
     if (!(pointwise && is_planar_f32(&p->x) && has_plain_input(p)))
         each += parts * inputs * (double)all_folds(plan) * (double)plane_floats(plan, size) *
-                (load / costs->lanes + 8 / (double)(size[DIM_W] + halo(plan, 2)));
+                (load / costs->lanes + (x_by_pixel ? 3 : 12) / (double)(size[DIM_W] + halo(plan, 2)));
     if (!(pointwise && is_planar_f32(&p->y)))
-        each += outputs * vectors * (copy_cycles(&p->y, false) + 8.0 * costs->lanes / (double)size[DIM_W]);
+        each += outputs * vectors *
+                ((y_by_pixel ? 1.5 * costs->transpose : costs->copy) + 8.0 * costs->lanes / (double)size[DIM_W]);
     each = (each + parts * costs->product) * (double)size[DIM_GROUPS] + parts * inputs * taps +
            costs->tile * (1 + parts * (double)all_folds(plan) / 4);
     return equal_makespan(each * (double)tiles, tiles, workers);

@@ -129,14 +129,11 @@ void place_sums(const struct geometry *g, const struct polyphase axes[3], const 
     sums->stage.period = axes[2].phases;
 }
 
-bool move_sums_to_y(const struct problem *p, const struct window *w, struct stage *cells, struct sums *sums) {
+void move_sums_to_y(const struct problem *p, struct stage *cells, struct sums *sums) {
     const int64_t period = sums->stage.period;
-    if (!can_sum_in_y(p) || !is_f32_by_pixel(&p->y) || p->y.shape[DIM_C] == 1 ||
-        box_pixels(&sums->box) != box_pixels(&w->cells) * period)
-        return false;
+    if (!can_sum_in_y(p) || !is_f32_by_pixel(&p->y) || p->y.shape[DIM_C] == 1) return;
     *cells = sums->stage = stage_in_place(&p->y, &sums->box);
     cells->phase_stride = cells->stride[DIM_W];
     cells->stride[DIM_W] *= period;
     sums->values = NULL;
-    return true;
 }

@@ -82,7 +82,7 @@ static inline int64_t pixel_row(int64_t channels) {
 void place_sums(const struct geometry *g, const struct polyphase axes[3], const struct window *w,
                 const int64_t phases[2], struct sums *sums);
 
-/* If no cell is cropped, points `cells` at y, makes that the sums' place, and returns true. */
-bool move_sums_to_y(const struct problem *p, const struct window *w, struct stage *cells, struct sums *sums);
+/* If y can hold sums by pixel, points `cells` at it and makes that the sums' place. No cropped cell may be written. */
+void move_sums_to_y(const struct problem *p, struct stage *cells, struct sums *sums);
 
 #endif

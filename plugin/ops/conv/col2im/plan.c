@@ -118,7 +118,7 @@ static double product_cycles(const struct problem *p, const struct col2im_plan *
     const int64_t lanes = costs->lanes, columns = product_columns(plan, tiling), *size = tiling->size,
                   width = inputs_for(&p->g.axes[2], size[DIM_W], plan->taps[2]);
     const double in = (double)p->g.in_channels, calls = (double)ceil_div((int64_t)pixels, plan->pixels);
-    const double add = 2, start_run = 4; /* for a vector, and for a run of them */
+    const double add = 2.5, start_run = 5; /* for a vector, and for a run of them */
     double vectors, adds;
     if (plan->form == COL2IM_PIXELS) {
         vectors = (double)columns * (pixels + calls * (double)lanes / 2) / (double)lanes;
@@ -131,8 +131,12 @@ static double product_cycles(const struct problem *p, const struct col2im_plan *
     }
     /* Weights in place are read along rows that lie far apart, which the cache serves worse than a pack. */
     const double all_weights = (double)view_elements(&p->weight) * sizeof(float), unpacked = 1.2;
-    const double memory = streaming_cycles(in * (double)columns * sizeof(float), all_weights);
-    double cycles = overlapped(vectors * (in * costs->fma * (memory > 0 ? unpacked : 1.08) + 1.5), memory * unpacked) +
+    const double reads = (double)tiling_count(tiling) * (double)size[DIM_GROUPS] * in * (double)columns *
+                         sizeof(float) / (all_weights + 1);
+    const double memory = in * (double)columns * sizeof(float) / (all_weights + 1) *
+                          weight_cycles(all_weights, fmax(reads, 1)) / fmax(reads, 1);
+    double cycles = overlapped(vectors * (in * costs->fma * (all_weights > machine.l2_bytes / 2 ? unpacked : 1.12) + 2),
+                               memory * unpacked) +
                     adds + calls * 2 * costs->product;
     /* The planes of several images do not follow each other. */
     const bool spans_images = size[DIM_N] > 1 && 2 * pixels <= (double)(size[DIM_N] * plan->pixels);

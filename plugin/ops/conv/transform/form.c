@@ -196,12 +196,15 @@ static void weigh_form(void *closure, const struct axis_form forms[3], const str
                                                                  (all->inputs * in + all->outputs * fmin(out, STRIP)) *
                                                                  sizeof(float);
     const double arithmetic = all->products * in * out / lanes * machine.costs.fma * waste;
-    const double cycles = overlapped(arithmetic, streaming_cycles(bytes, bytes) / rows / all->cells) +
-                          (all->points > 1 ? waste * (all->inputs * in + all->outputs * out) / lanes *
-                                                 (point_cycles(forms) + spill_cycles(footprint))
-                                           : 0);
-    if (cycles >= 0.999 * s->least) return;
-    s->least = cycles;
+    const double cycles =
+        overlapped(arithmetic, weight_cycles(bytes, fmax(s->cells / all->cells / rows, 1)) / s->cells) +
+        (all->points > 1
+             ? waste * (all->inputs * in + all->outputs * out) / lanes * (point_cycles(forms) + spill_cycles(footprint))
+             : 0);
+    /* Memory has a price too: a form must gain a per cent for each time that it holds the weight. */
+    const double price = cycles * (1 + 0.01 * all->rows / (double)kernel_volume(s->g));
+    if (price >= 0.999 * s->least) return;
+    s->least = price;
     memcpy(s->best.axes, forms, sizeof s->best.axes);
 }
 
@@ -251,7 +254,8 @@ struct menu weight_menu(const struct problem *p, const struct polyphase axes[3])
     double room = fmax(MAX_GROWTH * bytes, FREE_BYTES) - bytes;
     struct menu menu = {0};
     /* The larger a model's weight, the fewer pixels it usually meets. */
-    const double many = fmin(fmax(2e9 / weights, 256), 1e5), few = 64;
+    const double many = fmin(g->rank == 1 ? fmax(6e8 / weights, 256) : fmax(2e9 / weights, 1024), 1e5),
+                 few = g->rank == 1 ? 64 : 128;
     if (!is_integer(p) && repays_transforms(g, axes)) add_form(g, axes, many, &room, &menu);
     const struct form direct = direct_form(g, p->weight.item == 1 ? DTYPE_U8 : DTYPE_F32);
     menu.keeps_direct = take_room(g, axes, &direct, &room);

@@ -76,7 +76,8 @@ static double makespan(const void *closure, const struct tiling *tiling, int64_t
     const struct tally box = tally_box(plan, tiling->size);
     const bool direct = is_direct(form), narrow = form->operand != DTYPE_F32;
     const int64_t per_window = tiles_per_window(plan), tiles = tiling_count(tiling), phases = plan->axes[2].phases;
-    const double groups = (double)p->g.groups, in_vectors = (double)ceil_div(form->words, costs->lanes);
+    const double groups = (double)p->g.groups, boxes = (double)tiles / (double)per_window / groups,
+                 in_vectors = (double)ceil_div(form->words, costs->lanes);
     const double block_vectors = (double)cell_floats(form, &plan->axes[2], form->block) / (double)phases / costs->lanes,
                  out_vectors = block_vectors * (double)plan->layout.blocks;
 
@@ -88,11 +89,14 @@ static double makespan(const void *closure, const struct tiling *tiling, int64_t
                         : columns <= 2 && costs->lanes == 16 ? 1.25
                                                              : 1.05) *
                        fmax(4 / box.rows, 1);
-    double arithmetic = box.products * form->words * out_vectors * fma + box.outputs * out_vectors * 2;
+    double arithmetic = box.products * form->words * out_vectors * fma + box.outputs * out_vectors * 1.5;
     if (form->operand == DTYPE_BF16) arithmetic /= matmul_bf16_advantage();
     double shared = plan->packing == PACK_IN_TILE
                         ? arithmetic * 1.1 + packing_cycles(p, plan) / groups
-                        : overlapped(arithmetic, streaming_cycles(pack_bytes(plan) / groups, pack_bytes(plan)));
+                        : overlapped(arithmetic, (plan->packing == PACK_IN_PLAN
+                                                      ? weight_cycles(pack_bytes(plan), boxes) / boxes
+                                                      : streaming_cycles(pack_bytes(plan), pack_bytes(plan))) /
+                                                     groups);
     const double vector = costs->lanes * sizeof(float),
                  kept = pack_bytes(plan) < machine.l2_bytes ? pack_bytes(plan) : machine.l2_bytes / 4;
     const double footprint =
@@ -103,11 +107,16 @@ static double makespan(const void *closure, const struct tiling *tiling, int64_t
     if (!direct)
         shared += box.outputs *
                   (out_vectors * (point_cycles(form->axes) + spill / 2) + (double)plan->layout.blocks * 30 / box.rows);
-    shared += box.cells * out_vectors * copy_cycles(&p->y, true) +
-              box.cells / (double)phases * (double)plan->layout.blocks * (is_f32_by_pixel(&p->y) ? 0 : 2);
+    const bool reads_in_place =
+        direct && !narrow && has_plain_input(p) && is_f32_by_pixel(&p->x) && !reads_zero_padding(&p->g);
+    shared +=
+        box.cells * out_vectors * (direct && is_f32_by_pixel(&p->y) ? costs->store / 2 : copy_cycles(&p->y, true)) +
+        box.cells / (double)phases * (double)plan->layout.blocks * (is_f32_by_pixel(&p->y) ? 0 : 2);
     shared += (double)per_window * costs->tile * (narrow ? MATMUL_TILES : 1);
 
-    double window = box.pixels * (in_vectors * (copy_cycles(&p->x, true) + spill) + (direct ? 0 : 3)) + costs->tile;
+    double window =
+        box.pixels * (in_vectors * (reads_in_place ? 1 : copy_cycles(&p->x, true) + spill) + (direct ? 0 : 3)) +
+        costs->tile;
     if (!direct) window += box.slots * in_vectors * (point_cycles(form->axes) + spill);
     if (narrow && box.products > box.outputs) window += box.products / (double)phases * in_vectors * costs->copy;
 

@@ -76,7 +76,8 @@ static struct sums lay_out_sums(struct transform_tile *t, int64_t number) {
     struct sums sums = {
         .stage = t->cells, t->cells.data, t->scratch + plan->at_spare, box_pixels(&whole_tiles) * cell, number};
     place_sums(&t->p->g, plan->axes, &t->window, t->phases, &sums);
-    if (box_pixels(&sums.box) > 0 && fits_in_y(t, &whole_tiles)) move_sums_to_y(t->p, &t->window, &t->cells, &sums);
+    const bool cropped = box_pixels(&sums.box) < box_pixels(&t->window.cells) * plan->axes[2].phases;
+    if (!cropped && fits_in_y(t, &whole_tiles)) move_sums_to_y(t->p, &t->cells, &sums);
     return sums;
 }
 

@@ -16,7 +16,7 @@ enum {
     MAX_REACH = 4096,
     MAX_WINDOW_FLOATS = 1 << 20
 };
-enum { TRANSFORM_ROWS = 48, DIRECT_ROWS = 256 };
+enum { TRANSFORM_ROWS = 96, DIRECT_ROWS = 256 };
 
 const struct problem *widest_problem(const struct problem *p, struct problem *room) {
     const struct geometry *g = &p->g;
@@ -72,13 +72,16 @@ static void weigh_parts(struct search *s, const struct axis_form forms[3], const
     const double sums = all->rows * (double)inputs * out, points = direct ? 0 : all->inputs * in + all->outputs * out;
     const double footprint = (sums + rows * all->cells * (points + pixels * in + out)) * vector;
     const double spilt =
-        fmax(1 - machine.l2_bytes * 0.9 / footprint, 0) * 2 * footprint / costs->l3_bytes / (rows * all->cells);
+        fmax(1 - machine.l2_bytes * 0.9 / footprint, 0) * 0.5 * footprint / costs->l3_bytes / (rows * all->cells);
     const double cell = all->products * (double)inputs * out * costs->fma * (out == 1 ? 1.5 : 1.08) * (1 + 5 / rows) +
                         points * point_cycles(forms) + pixels * in * copy_cycles(&s->p->x, true) +
                         out * copy_cycles(&s->p->y, true) + (direct ? 0 : 8) + spilt +
                         2 * costs->tile / (rows * all->cells);
     const double parts = (double)(g->groups * ceil_div(g->in_channels, inputs) * ceil_div(g->out_channels, outputs));
-    const double cycles = parts * (cells * cell + sums * (point_cycles(forms) + costs->store) * (parts < 4 ? 4 : 1));
+    /* Few parts are split, and each split ends with a pass over its sums. An odd number leaves a worker waiting. */
+    const double ending = sums * (point_cycles(forms) + costs->store + 3 * spill_cycles(2 * sums * vector));
+    const double cycles =
+        (parts > 1 && parts < 8 ? ceil(parts / 2) * 2 : parts) * (cells * cell + ending * (parts < 4 ? 4 : 1));
     if (cycles >= 0.999 * s->plan->outline.cycles || sums * costs->lanes > MAX_PARTIAL_FLOATS) return;
     s->plan->outline.cycles = cycles;
     memcpy(s->plan->forms, forms, sizeof s->plan->forms);

@@ -173,20 +173,27 @@ static void add_products(struct tile *t, const bool *skipped) {
     index_rows(grid, &x, table_at(t, plan->at_rows));
     index_terms(grid, &x, inputs, table_at(t, plan->at_terms));
     const struct products sums = direct ? (struct products){t->sums.values, plan->row, 0} : products_of(t);
+    /* With one piece the operand is a plain matrix, unless it is a window with gaps. */
+    const int64_t *rows = table_at(t, plan->at_rows);
+    const bool plain = grid->pieces == 1 && rows[grid->rows - 1] == (grid->rows - 1) * x.strides[DIM_W] &&
+                       (!direct || stage_pixel_stride(&t->window.source, &t->window.input));
     for (int64_t first = 0, end; first < grid->rows; first = end + 1) {
         for (end = skipped ? first : grid->rows; end < grid->rows && !skipped[end];) end++;
         if (end == first) continue;
         gemm_kernels()->multiply(&(struct product){.m = inputs * grid->pieces,
                                                    .n = round_up(outputs, machine.costs.lanes),
                                                    .k = end - first,
-                                                   .a = x.data,
+                                                   .a = x.data + (plain ? rows[first] : 0),
+                                                   .a_row = 1,
+                                                   .a_column = plain ? x.strides[DIM_W] : 0,
                                                    .a_rows = table_at(t, plan->at_terms),
-                                                   .a_terms = table_at(t, plan->at_rows) + first,
+                                                   .a_terms = plain ? NULL : rows + first,
                                                    .b = dy.data + first * dy.row,
                                                    .b_row = dy.row,
                                                    .b_panel = even_panel(outputs),
                                                    .panel = (int)even_panel(outputs),
                                                    .c = sums.data,
+                                                   .c_row = plan->row,
                                                    .c_rows = table_at(t, plan->at_targets),
                                                    .accumulate = direct || t->has_products,
                                                    .upcoming = t->upcoming,
