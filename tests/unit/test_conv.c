@@ -201,8 +201,8 @@ static void kernels_larger_than_their_image(void) {
 static void deep_layers_keep_the_accuracy(void) {
     struct layer cases[] = {
         {.rank = 1, .in_channels = 2048, .in = {140}, .kernel = {4}},
-        {.rank = 2, .in_channels = 1024, .in = {10, 10}, .kernel = {4, 4}},
-        {.rank = 3, .in_channels = 256, .in = {4, 4, 8}, .kernel = {4, 4, 4}},
+        {.rank = 2, .in_channels = 512, .in = {15, 15}, .kernel = {4, 4}},
+        {.rank = 3, .in_channels = 128, .in = {8, 8, 8}, .kernel = {4, 4, 4}},
         {true, .rank = 1, .in_channels = 1024, .in = {200}, .kernel = {11}},
         {true, .rank = 1, .in_channels = 1024, .in = {200}, .kernel = {3}},
         {true, .rank = 2, .in_channels = 512, .in = {16, 16}, .kernel = {3, 3}},

@@ -130,12 +130,12 @@ static double product_cycles(const struct problem *p, const struct col2im_plan *
         adds = pixels * (double)columns / (double)run * (add * (double)ceil_div(run, lanes) + start_run + 2);
     }
     /* Weights in place are read along rows that lie far apart, which the cache serves worse than a pack. */
-    const double all_weights = (double)view_elements(&p->weight) * sizeof(float), unpacked = 1.2;
+    const double all_weights = (double)view_elements(&p->weight) * sizeof(float), unpacked = 1.45;
     const double reads = (double)tiling_count(tiling) * (double)size[DIM_GROUPS] * in * (double)columns *
                          sizeof(float) / (all_weights + 1);
     const double memory = in * (double)columns * sizeof(float) / (all_weights + 1) *
                           weight_cycles(all_weights, fmax(reads, 1)) / fmax(reads, 1);
-    double cycles = overlapped(vectors * (in * costs->fma * (all_weights > machine.l2_bytes / 2 ? unpacked : 1.12) + 2),
+    double cycles = overlapped(vectors * (in * costs->fma * (all_weights > machine.l2_bytes / 2 ? unpacked : 1.25) + 2),
                                memory * unpacked) +
                     adds + calls * 2 * costs->product;
     /* The planes of several images do not follow each other. */

@@ -268,8 +268,26 @@ void find_suspects(const struct grid *grid, const struct survey *survey, struct 
             check_run(&check, window_passes, line + run, ceil_div(width - run, runs), sums, columns, suspects);
 }
 
-/* Whether the cells of dy, as a whole, meet enough of x through each tap. Where some taps see only padding, they get
- * their share from the neighbouring cells, so dy must be even too. */
+/* The least part of the cells for which a tap reads no padding. That is at the first or the last tap of each axis. */
+static float least_coverage(const struct grid *grid, const struct region *cells) {
+    float part = 1;
+    for (int a = 0; a < 3 && grid->window->padded; a++) {
+        const struct extent *filled = &grid->window->filled[a];
+        int64_t least = cells->count[a];
+        for (int end = 0; end < 2; end++) {
+            int64_t start, count = cells->count[a];
+            clip_cells(pixel_of(grid, a, cells->first[a], end * (grid->bands[a]->taps - 1)) - filled->first,
+                       grid->axes[a].cell_step * (a == 2 ? cells->step : 1), filled->end - filled->first, &start,
+                       &count);
+            least = min64(least, count);
+        }
+        part *= (float)least / (float)cells->count[a];
+    }
+    return part;
+}
+
+/* Whether the cells of dy, as a whole, meet enough of x through each tap. Where a tap reads padding for some, dy may
+ * be small in all the others. */
 static bool gradient_passes(const struct check *check, const struct region *cells, struct peak_range x,
                             struct peak_range dy) {
     const float x_most = value_of(x.most), dy_most = value_of(dy.most);
@@ -278,8 +296,8 @@ static bool gradient_passes(const struct check *check, const struct region *cell
     if (!is_safe(&(struct survey){.smallest = dy_most, .largest = dy_most}, x_least, x_most) ||
         !(dy_most > LEAST_SAFE && dy_most < MOST_SAFE))
         return false;
-    struct extent taps[3];
-    return x_least * (sure_taps(check->grid, cells, taps) ? 1 : dy_least / dy_most) * check->allowance >= x_most;
+    const float coverage = least_coverage(check->grid, cells);
+    return x_least * (coverage == 1 ? 1 : coverage * dy_least / dy_most) * check->allowance >= x_most;
 }
 
 static bool each_tap_passes(const struct check *check, const struct region *cells, const struct stage *dy,

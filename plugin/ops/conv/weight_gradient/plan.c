@@ -10,6 +10,7 @@
 #define MAX_ERROR_GAIN 40.0
 
 enum {
+    NEEDED_TILES = 16,
     WANTED_TILES = 32,
     MAX_PARTIAL_FLOATS = 1 << 20,
     MAX_TAPS = 1024,
@@ -80,8 +81,8 @@ static void weigh_parts(struct search *s, const struct axis_form forms[3], const
     const double parts = (double)(g->groups * ceil_div(g->in_channels, inputs) * ceil_div(g->out_channels, outputs));
     /* Few parts are split, and each split ends with a pass over its sums. An odd number leaves a worker waiting. */
     const double ending = sums * (point_cycles(forms) + costs->store + 3 * spill_cycles(2 * sums * vector));
-    const double cycles =
-        (parts > 1 && parts < 8 ? ceil(parts / 2) * 2 : parts) * (cells * cell + ending * (parts < 4 ? 4 : 1));
+    const double cycles = (parts > 1 && parts < 8 ? ceil(parts / 2) * 2 : parts) *
+                          (cells * cell + ending * fmax(1, fmin(NEEDED_TILES / parts, cells * cell / ending / 8)));
     if (cycles >= 0.999 * s->plan->outline.cycles || sums * costs->lanes > MAX_PARTIAL_FLOATS) return;
     s->plan->outline.cycles = cycles;
     memcpy(s->plan->forms, forms, sizeof s->plan->forms);
@@ -162,15 +163,15 @@ static void lay_out_scratch(const struct box_room *box, struct weight_plan *plan
     plan->outline.worker_bytes = used * sizeof(float);
 }
 
-/* A power of two, so that it suits the usual numbers of workers. */
+/* A power of two, so that it suits the usual numbers of workers. Past the tiles that are needed, more are cut only
+ * while their partial sums are small. */
 static int64_t count_splits(const struct weight_plan *plan, int64_t parts, int64_t boxes) {
-    const double least_cycles = 2 * machine.costs.wake + 10 * (double)plan->sums_floats;
+    const double least_cycles = 2 * machine.costs.wake + 6 * (double)plan->sums_floats;
     int64_t splits = 1;
-    while (2 * splits <= boxes &&
-           (parts * splits % 2 ||
-            (parts * splits < WANTED_TILES && 2 * splits * parts * plan->sums_floats <= MAX_PARTIAL_FLOATS)) &&
-           parts < WANTED_TILES && plan->outline.cycles / (double)(parts * splits) > least_cycles)
-        splits *= 2;
+    for (; 2 * splits <= boxes && parts * splits < WANTED_TILES; splits *= 2) {
+        const int64_t tiles = parts * splits, room = (tiles < NEEDED_TILES || tiles % 2 ? 4 : 1) * MAX_PARTIAL_FLOATS;
+        if (2 * tiles * plan->sums_floats > room || plan->outline.cycles / (double)tiles < least_cycles) break;
+    }
     return splits;
 }
 

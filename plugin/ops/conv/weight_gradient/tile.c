@@ -10,6 +10,7 @@ struct job {
     const struct weight_plan *plan;
     struct problem dy; /* with dy as its input, to load that as x is */
     float *partials;   /* [part][split] */
+    int64_t slices;    /* of a part, in which its splits are added up */
 };
 
 struct tile {
@@ -293,22 +294,35 @@ static void sum_split(void *closure, int64_t number, void *scratch) {
     if (plan->splits == 1) store_part(&t);
 }
 
-static void add_splits(void *closure, int64_t part, void *scratch) {
+/* Of a few input channels of a part. */
+static void add_splits(void *closure, int64_t number, void *scratch) {
     const struct job *job = closure;
     const struct weight_plan *plan = job->plan;
+    const int64_t part = number / job->slices, first = number % job->slices * TERM_GROUP;
     struct tile t = {job, plan, .scratch = scratch};
     locate_part(&t, part, job->partials + part * plan->splits * plan->sums_floats);
-    elementwise_kernels()->add_runs(&(struct runs){t.sums.values, t.sums.values + t.sums.floats, t.sums.floats,
+    struct sums *sums = &t.sums;
+    if (job->slices > 1) {
+        sums->box.start[DIM_N] += first, sums->box.count[DIM_N] = min64(TERM_GROUP, sums->box.count[DIM_N] - first);
+        if (sums->box.count[DIM_N] <= 0) return;
+        sums->values = sums->stage.data += first * sums->stage.stride[DIM_N];
+        sums->floats = sums->box.count[DIM_N] * sums->stage.stride[DIM_N];
+    }
+    elementwise_kernels()->add_runs(&(struct runs){sums->values, sums->values + plan->sums_floats, sums->floats,
                                                    .counts = {1, 1, 1, plan->splits - 1},
-                                                   .from_strides[3] = t.sums.floats});
+                                                   .from_strides[3] = plan->sums_floats});
     store_part(&t);
 }
 
 void weight_gradient_run(struct call *call, const struct problem *given, const struct weight_plan *plan) {
     struct problem room;
     const struct problem *p = widest_problem(given, &room);
-    struct job job = {p, plan, {.g = adjoint(p->g), .x = p->y}, (float *)call->shared};
+    struct job job = {p,
+                      plan,
+                      {.g = adjoint(p->g), .x = p->y},
+                      (float *)call->shared,
+                      plan->depthwise ? 1 : ceil_div(plan->weights.size[DIM_N], TERM_GROUP)};
     job.dy.g.padding_mode = PAD_ZEROS;
     call_parallel(call, plan->outline.tiles, sum_split, &job);
-    if (plan->splits > 1) call_parallel(call, plan->outline.tiles / plan->splits, add_splits, &job);
+    if (plan->splits > 1) call_parallel(call, plan->outline.tiles / plan->splits * job.slices, add_splits, &job);
 }
