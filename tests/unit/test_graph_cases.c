@@ -4,6 +4,7 @@
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 
 #define VALUES(...) ((double[]){__VA_ARGS__})
 #define GRAPH(text, ...) ((struct test_call){"graph", {__VA_ARGS__}, .attrs = {STRING("program", text)}})
@@ -297,6 +298,34 @@ static void a_plan_serves_any_program_and_length_without_growing(void) {
     op->destroy(op, plan);
 }
 
+/* Each call's text, tensors and workspace are new and unreadable afterwards. More kinds come than a plan keeps. */
+static void a_kept_schedule_holds_nothing_of_the_hosts(void) {
+    static const char text[] = "x = input(0); k = given(0); a = add(x, k); v = slice(a, starts=2, ends=6, axes=2);"
+                               "y = max_pool(v, kernel=2, index_scope=plane); r = slice(x, starts=5, ends=6, axes=2);"
+                               "z = sub(y, r); output(z, y)";
+    const TenonOperator *op = find_operator("graph");
+    TenonPlan *plan = NULL;
+    for (int turn = 0; turn < 60; turn++) {
+        const double offset = (double)random_int(0, turn < 30 ? 1 : 6);
+        struct tensor *own = tensor_new(U8, SHAPE(sizeof text), ROW_MAJOR), *workspace = ramp(SHAPE(1 << 15), NAN, 0);
+        struct tensor *x = ramp(SHAPE(1, 1, 6), turn, 1), *z = ramp(SHAPE(1, 1, 2), 0, 0),
+                      *y = ramp(SHAPE(1, 1, 2), 0, 0);
+        const char *program = memcpy(tensor_at(own, 0), text, sizeof text);
+        const TenonAttr attrs[] = {STRING("program", program), FLOATS("given", offset)};
+        const TenonCall call = {
+            TENON_CALL_SIZE, (TenonArg[]){tensor_arg(x)}, 1, (TenonArg[]){tensor_arg(z), tensor_arg(y)}, 2, attrs, 2};
+        const TenonContext context = {
+            .size = TENON_CONTEXT_SIZE, .workspace = tensor_at(workspace, 0), .workspace_bytes = 4 << 15};
+        if (!plan) CU_ASSERT_EQUAL_FATAL(op->create(op, &call, NULL, &plan), TENON_OK);
+        CU_ASSERT_EQUAL(op->run(op, plan, &call, &context), TENON_OK);
+        CU_ASSERT(tensor_matches(z, VALUES(offset - 2, offset), 0));
+        CU_ASSERT(tensor_matches(y, VALUES(turn + offset + 3, turn + offset + 5), 0));
+        for (struct tensor *const *used = (struct tensor *[]){own, workspace, x, y, z, NULL}; *used; used++)
+            mprotect((*used)->memory, (*used)->memory_bytes, PROT_NONE);
+    }
+    op->destroy(op, plan);
+}
+
 static char *repeated(const char *start, const char *format, int count, const char *end) {
     char *text = (char *)doubles_new(8 * count + 64), *at = stpcpy(text, start);
     for (int i = 0; i < count; i++) at += sprintf(at, format, i + 1, i);
@@ -389,5 +418,5 @@ TEST_MAIN(TEST(groups_stay_apart), TEST(same_padding_counts_dilation_and_puts_th
           TEST(amounts_follow_from_shapes), TEST(unknown_sizes_give_unknown_sizes),
           TEST(cells_move_as_the_hosts_move_them), TEST(sums_and_norms), TEST(functions_are_accurate_everywhere),
           TEST(each_lstm_packs_its_own_weights), TEST(a_plan_serves_any_program_and_length_without_growing),
-          TEST(the_workspace_holds_only_what_is_live), TEST(a_message_names_the_node_and_the_rule),
-          TEST(the_longest_program_runs_and_a_longer_one_is_declined))
+          TEST(a_kept_schedule_holds_nothing_of_the_hosts), TEST(the_workspace_holds_only_what_is_live),
+          TEST(a_message_names_the_node_and_the_rule), TEST(the_longest_program_runs_and_a_longer_one_is_declined))
