@@ -11,7 +11,7 @@ enum addressing { STRIDED, INDIRECT_A, INDIRECT_B, ADDRESSINGS };
 struct block {
     int64_t depth, pass, end;
     int64_t row; /* the first of `pass` */
-    const float *a, *b, *bias;
+    const float *a, *b, *bias, *row_bias;
     int64_t a_row, a_column, b_row, c_row;
     const int64_t *a_rows, *c_rows, *terms;
     float *c;
@@ -76,7 +76,7 @@ struct variant {
     bool whole, in_runs; /* all lanes are used, and hold floats */
 };
 
-enum start { FROM_ZERO, FROM_BIAS, FROM_C };
+enum start { FROM_ZERO, FROM_BIAS, FROM_ROW_BIAS, FROM_C };
 
 INLINE void store_rows(const struct block *block, int64_t first, const vec *sums, const enum start start,
                        const struct variant v) {
@@ -93,7 +93,8 @@ INLINE void store_rows(const struct block *block, int64_t first, const vec *sums
             const int n = j < v.vectors - 1 ? LANES : last;
             vec sum = sums[r * v.vectors + j];
             if (integer) sum = (vec) __builtin_convertvector(sum, ivec);
-            if (start != FROM_ZERO)
+            if (start == FROM_ROW_BIAS) sum += block->row_bias[first + r];
+            else if (start != FROM_ZERO)
                 sum = vec_add_as(integer, sum, vec_load_n((start == FROM_C ? row : bias) + j * LANES, n));
             vec_store_n(row + j * LANES, sum, n);
         }
@@ -161,6 +162,7 @@ INLINE void run_pass(struct block *block, int64_t pass, int64_t first, const str
     __asm__("" : "+r"(block), "+r"(first));
     if (block->accumulate) store_rows(block, first, sums, FROM_C, v);
     else if (block->bias) store_rows(block, first, sums, FROM_BIAS, v);
+    else if (v.addressing != INDIRECT_A && block->row_bias) store_rows(block, first, sums, FROM_ROW_BIAS, v);
     else store_rows(block, first, sums, FROM_ZERO, v);
 }
 
@@ -195,7 +197,7 @@ struct slab {
     int64_t columns, depth;
     int64_t passes, taller, least;
     const block_fn *heights;
-    bool gathers;
+    bool gathers, dense;
 };
 
 static void shape_slab(const struct product *p, struct slab *slab, struct block *block) {
@@ -212,8 +214,7 @@ static void shape_slab(const struct product *p, struct slab *slab, struct block 
     block->depth = slab->depth;
     block->last = (int)slab->columns - (vectors - 1) * LANES;
     block->b_row = slab->gathers ? PANEL : p->b_row;
-    block->in_runs =
-        p->in_runs && block->last == LANES && block->b_row == vectors * LANES && slab->depth % TERM_RUN == 0;
+    slab->dense = block->last == LANES && block->b_row == vectors * LANES && slab->depth % TERM_RUN == 0;
 
     /* The first passes share out the lines of the next slab's rows. A packed one is a single run, which all passes
      * share evenly so that memory is never idle. */
@@ -260,6 +261,7 @@ static void multiply(const struct product *p) {
     struct block block = {.a_row = p->a_row,
                           .a_column = p->a_column,
                           .c_row = p->c_row,
+                          .row_bias = p->row_bias,
                           .a_rows = p->a_rows,
                           .c_rows = p->c_rows,
                           .integer = p->integer,
@@ -282,6 +284,7 @@ static void multiply(const struct product *p) {
                 block.c = p->c + item * p->c_batch + j * panel;
                 block.terms = terms ? terms + term : NULL;
                 block.bias = p->bias ? p->bias + j * panel : NULL;
+                block.in_runs = slab.dense && term + count <= p->in_runs;
                 block.accumulate = p->accumulate || term > 0;
                 const float *next = inner + 1 < panels ? block.b + p->b_panel : b + (term + depth) * p->b_row;
                 if (down)

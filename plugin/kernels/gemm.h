@@ -35,6 +35,7 @@ struct product {
     float *c;
     int64_t c_row;
     const float *bias;
+    const float *row_bias; /* one for each row, in place of the bias; only with b_terms */
     bool accumulate;
 
     int panel; /* whole vectors, at most the kernels' `panel`, which is the default */
@@ -45,7 +46,7 @@ struct product {
     /* Indirect products, which read an image where it lies. With all of the first three, A[i][l] is at a_rows[i] +
      * a_terms[l] and row i of C at c_rows[i]. Or else, with the fourth, row l of B is at b_terms[l]. */
     const int64_t *a_rows, *a_terms, *c_rows, *b_terms;
-    bool in_runs; /* Each TERM_RUN terms of A lie side by side. */
+    int64_t in_runs; /* Of the first so many terms of A, each TERM_RUN lie side by side. */
 
     /* That many products of one shape, with their operands so far apart. Default: one. */
     int64_t batch, a_batch, b_batch, c_batch;

@@ -1,8 +1,6 @@
 #include "plugin/ops/conv/depthwise.h"
 
-#include <string.h>
-
-enum { MAX_TAPS = 1 << 14, MAX_WINDOW_FLOATS = 1 << 20 };
+enum { MAX_TAPS = 1 << 14, MAX_EDGE_CELLS = 4, MAX_WINDOW_FLOATS = 1 << 20 };
 
 static double window_pixels(const struct depthwise_plan *plan, const int64_t size[TILING_DIMS]) {
     double pixels = (double)size[DIM_N];
@@ -28,7 +26,7 @@ static double makespan(const void *closure, const struct tiling *tiling, int64_t
     const struct costs *costs = &machine.costs;
     const double phases = (double)all_phases(s->plan->axes), taps = (double)kernel_volume(&s->p->g),
                  vectors = (double)ceil_div(tiling->size[DIM_C], costs->lanes), cells = (double)box_cells(tiling->size);
-    const double each = window_pixels(s->plan, tiling->size) * copy_cycles(&s->p->x, true) +
+    const double each = window_pixels(s->plan, tiling->size) * (s->plan->clips ? 1 : copy_cycles(&s->p->x, true)) +
                         cells * (taps * 1.4 * costs->fma + phases * copy_cycles(&s->p->y, true)) +
                         taps * costs->transpose;
     const int64_t tiles = tiling_count(tiling);
@@ -64,6 +62,12 @@ static void estimate(const struct problem *p, double rival, void *state) {
     const int64_t least = view_is_channels_last(&p->x) && kernel_volume(g) < 256 ? 64 : 16;
     tiling->total[DIM_C] = g->groups, tiling->unit[DIM_C] = 16;
     tiling->size[DIM_C] = even_part(g->groups, clamp64(8192 / pixels, least, 128), 16);
+    plan->clips = has_plain_input(p) && is_f32_by_pixel(&p->x) && g->padding_mode == PAD_ZEROS;
+    for (int a = 0; a < 3; a++) {
+        const int64_t edges = window_extent(&plan->axes[a], 1) - 1;
+        plan->clips &= edges <= MAX_EDGE_CELLS && 3 * edges <= plan->axes[a].cells * plan->axes[a].cell_step;
+    }
+    plan->outline.multiplies_padding = !plan->clips;
     shape_box(plan);
     const double sums = (double)box_cells(tiling->size) * (double)plan->axes[2].phases;
     if ((window_pixels(plan, tiling->size) + sums) * (double)tiling->size[DIM_C] < MAX_WINDOW_FLOATS)
@@ -75,7 +79,7 @@ static void divide(const struct problem *p, int64_t workers, void *state) {
     const int64_t *size = plan->tiling.size, taps = kernel_volume(&p->g),
                   sums = box_cells(size) * plan->axes[2].phases * size[DIM_C];
     int64_t used = 0;
-    plan->at_source = take_floats(&used, (int64_t)window_pixels(plan, size) * size[DIM_C]);
+    plan->at_source = take_floats(&used, plan->clips ? 0 : (int64_t)window_pixels(plan, size) * size[DIM_C]);
     plan->at_weights = take_floats(&used, taps * size[DIM_C]);
     plan->at_taps = take_floats(&used, taps * FLOATS_IN(struct tap));
     plan->at_sums = take_floats(&used, sums);
@@ -87,7 +91,7 @@ static void divide(const struct problem *p, int64_t workers, void *state) {
 }
 
 void aim_stencil(const struct polyphase axes[3], const struct window *w, const int64_t phases[3],
-                 const struct stage *weights, struct tap *taps, struct stencil *s) {
+                 const struct extent *reach, const struct stage *weights, struct tap *taps, struct stencil *s) {
     *s = (struct stencil){
         .x = w->source.data, .weights = weights->data, .channels = w->input.count[DIM_C], .taps = taps, .tap_count = 1};
     taps[0] = (struct tap){0, 0};
@@ -96,14 +100,16 @@ void aim_stencil(const struct polyphase axes[3], const struct window *w, const i
         const struct polyphase *axis = &axes[a];
         const struct band *band = band_of(axis, phases[a]);
         const int64_t tap_phase = band->tap_phase + phases[a] - band->first_phase, pixel = w->source.stride[DIM_D + a];
-        for (int64_t r = band->taps - 1; r >= 0; r--) {
+        const int64_t first = reach ? reach[a].first : 0, count = reach ? reach[a].end - first : band->taps;
+        for (int64_t j = count - 1; j >= 0; j--) {
+            const int64_t r = first + j;
             const int64_t x = (band->offset + r * axis->tap_step) * pixel,
                           weight = weight_tap(axis, tap_phase, band->taps, r) * weights->stride[DIM_D + a];
             for (int64_t i = 0; i < s->tap_count; i++)
-                taps[r * s->tap_count + i] = (struct tap){taps[i].x + x, taps[i].weight + weight};
+                taps[j * s->tap_count + i] = (struct tap){taps[i].x + x, taps[i].weight + weight};
         }
-        s->tap_count *= band->taps;
-        if (a == 2) s->run = axis->tap_step == axis->cell_step ? band->taps : 1;
+        s->tap_count *= count;
+        if (a == 2) s->run = axis->tap_step == axis->cell_step ? count : 1;
         s->counts[a] = w->cells.count[DIM_D + a];
         s->x_strides[a] = axis->cell_step * pixel;
     }
@@ -120,6 +126,55 @@ static struct stage load_taps(const struct view *weight, const struct box *chann
     return stage;
 }
 
+/* Cells of one phase that all take the same taps. */
+struct block {
+    const struct sizing *run;
+    const struct window *w;
+    const struct stage *weights, *sums;
+    const int64_t *phases;
+    struct tap *taps;
+    int64_t ends[3]; /* of all the phase's cells */
+    struct extent cells[3], reach[3];
+};
+
+static void apply_block(const struct block *b) {
+    struct stencil s;
+    aim_stencil(b->run->plan->axes, b->w, b->phases, b->reach, b->weights, b->taps, &s);
+    s.bias = b->run->p->biases + b->w->cells.start[DIM_C];
+    s.y = b->sums->data + b->phases[2] * b->sums->phase_stride;
+    for (int a = 0; a < 3; a++) {
+        s.counts[a] = b->cells[a].end - b->cells[a].first, s.y_strides[a] = b->sums->stride[DIM_D + a];
+        s.x += b->cells[a].first * s.x_strides[a], s.y += b->cells[a].first * s.y_strides[a];
+    }
+    for (int64_t n = 0; n < b->w->cells.count[DIM_N];
+         n++, s.x += b->w->source.stride[DIM_N], s.y += b->sums->stride[DIM_N])
+        stencil_kernels()->apply(&s);
+}
+
+/* Cuts this axis and those after it. The cells whose taps all lie inside go together, and the others one by one. */
+static void cut_block(struct block *b, int a) {
+    if (a == 3) {
+        apply_block(b);
+        return;
+    }
+    const struct polyphase *axis = &b->run->plan->axes[a];
+    const struct band *band = band_of(axis, b->phases[a]);
+    const struct extent *filled = &b->w->filled[a];
+    for (int64_t cell = 0; cell < b->ends[a]; cell = b->cells[a].end) {
+        b->cells[a] = (struct extent){cell, b->ends[a]}, b->reach[a] = (struct extent){0, band->taps};
+        if (b->run->plan->clips && band->taps) {
+            const int64_t pixel = band->offset + cell * axis->cell_step,
+                          slack = filled->end - 1 - pixel - (band->taps - 1) * axis->tap_step;
+            int64_t start, count = band->taps;
+            const int64_t first =
+                clip_cells(pixel - filled->first, axis->tap_step, filled->end - filled->first, &start, &count);
+            b->reach[a] = (struct extent){first, first + count};
+            b->cells[a].end = min64(cell + 1 + (count == band->taps ? slack / axis->cell_step : 0), b->ends[a]);
+        }
+        cut_block(b, a + 1);
+    }
+}
+
 static void run_phases(const struct sizing *run, const struct window *w, const struct stage *weights, int64_t phases[3],
                        int64_t tile, float *scratch) {
     const struct problem *p = run->p;
@@ -134,15 +189,15 @@ static void run_phases(const struct sizing *run, const struct window *w, const s
     const int64_t period = plan->axes[2].phases, width = sums.box.count[DIM_W];
     move_sums_to_y(p, &cells, &sums);
     for (phases[2] = 0; phases[2] < min64(period, width); phases[2]++) {
-        struct stencil s;
-        aim_stencil(plan->axes, w, phases, weights, (struct tap *)(scratch + plan->at_taps), &s);
-        s.counts[0] = sums.box.count[DIM_D], s.counts[1] = sums.box.count[DIM_H],
-        s.counts[2] = ceil_div(width - phases[2], period);
-        s.bias = p->biases + w->cells.start[DIM_C];
-        s.y = cells.data + phases[2] * cells.phase_stride;
-        memcpy(s.y_strides, cells.stride + DIM_D, sizeof s.y_strides);
-        for (int64_t n = 0; n < w->cells.count[DIM_N]; n++, s.x += w->source.stride[DIM_N], s.y += cells.stride[DIM_N])
-            stencil_kernels()->apply(&s);
+        struct block block = {
+            run,
+            w,
+            weights,
+            &cells,
+            phases,
+            (struct tap *)(scratch + plan->at_taps),
+            .ends = {sums.box.count[DIM_D], sums.box.count[DIM_H], ceil_div(width - phases[2], period)}};
+        cut_block(&block, 0);
     }
     finish_tile(p, &sums);
 }
@@ -160,7 +215,9 @@ static void run_tile(void *job, int64_t tile, void *room) {
     if (!channels_last) take_part(&number, p->g.groups, plan->tiling.size[DIM_C], &first, &channels);
     if (box_pixels(&w.cells) == 0) return;
     w.cells.start[DIM_C] = w.input.start[DIM_C] = first, w.cells.count[DIM_C] = w.input.count[DIM_C] = channels;
-    open_window(p, &w, (struct window_room){scratch + plan->at_source, channels, .fresh = true});
+    if (plan->clips) w.source = stage_in_place(&p->x, &w.input);
+    else open_window(p, &w, (struct window_room){scratch + plan->at_source, channels, .fresh = true});
+    for (int a = 0; a < 3 && plan->clips; a++) w.filled[a] = filled_extent(&p->g, &w.input, a);
     const struct stage weights = load_taps(&p->weight, &w.cells, scratch + plan->at_weights);
     const int64_t rows = plan->axes[0].phases * plan->axes[1].phases;
     for (int64_t i = 0; i < rows; i++)

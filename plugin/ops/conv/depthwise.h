@@ -12,14 +12,15 @@ struct depthwise_plan {
     struct outline outline;
     struct polyphase axes[3];
     struct tiling tiling;
+    bool clips; /* x is read in place, and cells at its edges get stencils of their own, without the taps outside it. */
     int64_t at_source, at_weights, at_taps, at_sums, at_spare; /* floats into a worker's scratch */
 };
 
 extern const struct algorithm depthwise_algorithm;
 
-/* Aims a stencil at a window's cells in one phase on each axis. `weights` is a stage of all taps, and `taps` has room
- * for that many. */
+/* Aims a stencil at a window's cells in one phase on each axis, with the `reach` of each band's taps, or with NULL all.
+ * `weights` is a stage of all taps, and `taps` has room for that many. */
 void aim_stencil(const struct polyphase axes[3], const struct window *w, const int64_t phases[3],
-                 const struct stage *weights, struct tap *taps, struct stencil *stencil);
+                 const struct extent *reach, const struct stage *weights, struct tap *taps, struct stencil *stencil);
 
 #endif

@@ -3,13 +3,14 @@
  * covers all lines of a box, along with the junk between them. */
 #include "plugin/ops/conv/planar.h"
 
+#include "plugin/kernels/dot.h"
 #include "plugin/ops/conv/epilogue.h"
 #include "plugin/ops/conv/prologue.h"
 
 #include <math.h>
 #include <string.h>
 
-enum { MAX_TERMS = 4096, MAX_OUTPUTS = 256, MAX_HALO = 4096, LEAST_PIXELS = 128, MOST_PIXELS = 4096 };
+enum { MAX_TERMS = 4096, MAX_OUTPUTS = 256, MAX_HALO = 4096, LEAST_PIXELS = 128, MOST_PIXELS = 4096, MOST_DOTS = 12 };
 
 static int64_t common_divisor(int64_t a, int64_t b) {
     return b ? common_divisor(b, a % b) : a;
@@ -103,9 +104,11 @@ static double makespan(const void *closure, const struct tiling *tiling, int64_t
     const int64_t *size = tiling->size, tiles = tiling_count(tiling);
     const double inputs = (double)plan->g.in_channels, outputs = (double)size[DIM_C],
                  taps = (double)kernel_volume(&plan->g), parts = ceil(taps / (double)part_taps(plan)),
-                 vectors = (double)ceil_div(span_of(plan, size), costs->lanes);
+                 lines = plan->by_lines ? (double)(size[DIM_N] * size[DIM_D] * size[DIM_H]) : 1,
+                 vectors = lines * (double)ceil_div(plan->by_lines ? size[DIM_W] : span_of(plan, size), costs->lanes);
     /* A row of B is seldom aligned, and few rows of A or vectors of B leave the FMA units waiting. */
-    const double term = fmax(vectors * fmax(outputs * costs->fma * 1.12, 1.3), 4 * ceil(outputs / 8));
+    double term = fmax(vectors * fmax(outputs * costs->fma * 1.1, 1.3), lines * 4 * ceil(outputs / 8));
+    if (plan->dots) term = (double)span_of(plan, size) * (outputs / costs->lanes * 2 * costs->fma + 2);
     const double boxes = (double)tiles / (double)(ceil_div(tiling->total[DIM_C], size[DIM_C]) *
                                                   ceil_div(plan->g.groups, size[DIM_GROUPS]));
     const double weights = inputs * taps * outputs,
@@ -121,11 +124,11 @@ static double makespan(const void *closure, const struct tiling *tiling, int64_t
     if (!(pointwise && is_planar_f32(&p->x) && has_plain_input(p)))
         each += parts * inputs * (double)all_folds(plan) * (double)plane_floats(plan, size) *
                 (load / costs->lanes + (x_by_pixel ? 3 : 12) / (double)(size[DIM_W] + halo(plan, 2)));
-    if (!(pointwise && is_planar_f32(&p->y)))
+    if (!(pointwise && is_planar_f32(&p->y)) && !plan->by_lines)
         each += outputs * vectors *
                 ((y_by_pixel ? 1.5 * costs->transpose : costs->copy) + 8.0 * costs->lanes / (double)size[DIM_W]);
-    each = (each + parts * costs->product) * (double)size[DIM_GROUPS] + parts * inputs * taps +
-           costs->tile * (1 + parts * (double)all_folds(plan) / 4);
+    each = (each + parts * (costs->product + lines * costs->product / 3)) * (double)size[DIM_GROUPS] +
+           parts * inputs * taps + costs->tile * (1 + parts * (double)all_folds(plan) / 4);
     return equal_makespan(each * (double)tiles, tiles, workers);
 }
 
@@ -136,7 +139,16 @@ static void estimate_any(const struct problem *p, bool exact, struct planar_plan
     plan->g = p->g.transposed ? with_taps_reversed(p->g) : p->g;
     cut_taps(plan);
     shape_tile(p, plan);
+    plan->dots = !exact && span_of(plan, plan->tiling.total) <= min64(MOST_DOTS, machine.costs.lanes - 2) &&
+                 plan->inputs * part_taps(plan) >= 64;
     plan->outline.cycles = makespan(&(struct job){p, plan}, &plan->tiling, 1);
+    if (exact || plan->dots || p->g.in_channels == 0 || !can_sum_in_y(p) || view_is_channels_last(&p->y) ||
+        p->y.shape[DIM_W] == 1)
+        return;
+    plan->by_lines = true;
+    const double cycles = makespan(&(struct job){p, plan}, &plan->tiling, 1);
+    plan->by_lines = cycles < plan->outline.cycles;
+    plan->outline.cycles = fmin(cycles, plan->outline.cycles);
 }
 
 static void estimate(const struct problem *p, double rival, void *plan) {
@@ -175,6 +187,7 @@ struct tile {
     struct box input;  /* of the first fold */
     struct stage source;
     int64_t fold; /* floats between folds */
+    bool started; /* The sums hold the bias. */
     struct upcoming *upcoming;
 };
 
@@ -257,12 +270,25 @@ static void multiply_filled(const struct tile *t, struct product product) {
     }
 }
 
+static void multiply_lines(const struct tile *t, struct product product) {
+    const struct box *box = &t->sums.box;
+    const int64_t *from = t->source.stride, *to = t->sums.stage.stride;
+    product.batch = box->count[DIM_H], product.b_batch = from[DIM_H], product.c_batch = to[DIM_H];
+    for (int64_t n = 0; n < box->count[DIM_N]; n++) {
+        for (int64_t d = 0; d < box->count[DIM_D]; d++) {
+            struct product plane = product;
+            plane.b += n * from[DIM_N] + d * from[DIM_D], plane.c += n * to[DIM_N] + d * to[DIM_D];
+            gemm_kernels()->multiply(&plane);
+        }
+    }
+}
+
 static void add_part(struct tile *t) {
     int64_t *terms = (int64_t *)(t->scratch + t->plan->at_terms);
     load_folds(t);
     index_terms(t, terms);
     const int64_t outputs = t->taps.count[DIM_N], inputs = t->taps.count[DIM_C],
-                  n = span_of(t->plan, t->sums.box.count);
+                  n = t->plan->by_lines ? t->sums.box.count[DIM_W] : span_of(t->plan, t->sums.box.count);
     for (int64_t group = 0; group < t->groups; group++) {
         const struct stage weights = fetch_weights(t, group);
         const struct product product = {.m = outputs,
@@ -277,11 +303,15 @@ static void add_part(struct tile *t) {
                                         .panel = (int)even_panel(n),
                                         .c = t->sums.stage.data + group * outputs * t->sums.stage.stride[DIM_C],
                                         .c_row = t->sums.stage.stride[DIM_C],
-                                        .accumulate = true,
+                                        .row_bias = t->p->biases + t->sums.box.start[DIM_C] + group * outputs,
+                                        .accumulate = t->started,
                                         .upcoming = t->upcoming};
         if (t->plan->exact) multiply_filled(t, product);
+        else if (t->plan->by_lines) multiply_lines(t, product);
+        else if (t->plan->dots) dot_kernels()->multiply(&product);
         else gemm_kernels()->multiply(&product);
     }
+    t->started = true;
 }
 
 /* Goes through the parts of this dimension of the weights, and of those after it. */
@@ -323,7 +353,10 @@ static void start_sums(struct tile *t) {
         const struct stage y = stage_in_place(&p->y, &sums->box);
         if (stage_pixel_stride(&y, &sums->box) == 1) sums->stage = y, sums->values = NULL;
     }
-    for (int64_t c = 0; c < sums->box.count[DIM_C]; c++)
+    if (t->plan->by_lines) sums->stage = stage_in_place(&p->y, &sums->box), sums->values = NULL;
+    /* Otherwise the first product adds the bias. */
+    t->started = t->plan->exact || p->g.in_channels == 0;
+    for (int64_t c = 0; c < sums->box.count[DIM_C] && t->started; c++)
         elementwise_kernels()->fill(sums->stage.data + c * sums->stage.stride[DIM_C], span_of(t->plan, sums->box.count),
                                     p->biases + sums->box.start[DIM_C] + c, 1);
 }

@@ -11,6 +11,8 @@
 struct planar_plan {
     struct outline outline;
     bool exact;        /* No zero of padding is multiplied, at the price of one product for each tap and line. */
+    bool by_lines;     /* Each line has a product of its own, which writes y itself. */
+    bool dots;         /* So few pixels that vectors run along the terms instead. */
     struct geometry g; /* as a convolution */
     struct tiling tiling;
     int64_t inputs, taps[3];                                    /* in a part */

@@ -12,7 +12,14 @@
 #define MAX_GROWTH 7.95
 #define FREE_BYTES 15.9e6
 
-enum { STRIP = 64, MAX_GUARDED_TAPS = 1024, LEAST_CHANNELS = 8, MAX_AXIS_FORMS = 9 };
+enum {
+    STRIP = 64,
+    NARROW_STRIP = 48,
+    LARGE_WEIGHT = 100 << 10,
+    MAX_GUARDED_TAPS = 1024,
+    LEAST_CHANNELS = 8,
+    MAX_AXIS_FORMS = 9
+};
 
 struct segment segment_at(const struct form *form, const struct band *band, int64_t phase) {
     struct segment s = {phase, band->tap_phase + phase - band->first_phase, .phases = form->merged ? band->phases : 1};
@@ -95,9 +102,10 @@ static void choose_columns(const struct geometry *g, struct form *form) {
                                   form->operand != DTYPE_F32);
     if (phases > 2) block = max64(2 * block / phases, form->merged ? 16 : 32);
     form->block = (int)(channels < block + block / 4 || channels < 32 ? channels : even_part(channels, block, 16));
-    /* A large weight often meets a single box, and then workers share its blocks out, so those should be even. */
-    if (phases == 1 && form->block == STRIP && (channels == 3 * STRIP || (channels == 5 * STRIP && terms > 2048)))
-        form->block = channels == 3 * STRIP ? 48 : 32;
+    /* A large weight often meets a single box, whose blocks two workers then share: the larger half should be small. */
+    if (phases == 1 && form->block == STRIP && terms * channels > LARGE_WEIGHT &&
+        ceil_div(channels, 2 * NARROW_STRIP) * NARROW_STRIP < ceil_div(channels, 2 * STRIP) * STRIP)
+        form->block = NARROW_STRIP;
     form->phase_stride = form->block;
     /* Where a cell's padding can be spread over its phases, a channels-first row transposes in one piece. */
     const int64_t cell = round_up(form->block * phases, lanes);

@@ -125,29 +125,29 @@ static struct products multiply_strip(const struct transform_tile *t, const floa
     if (grid->points == 1) index_cells(grid, &t->sums, cells);
     for (int64_t row = 0; row < grid->rows && grid->points > 1; row++) cells[row] = row * width;
     const int64_t n = min64(width, t->columns - column);
-    gemm_kernels()->multiply(
-        &(struct product){.m = grid->rows,
-                          .n = grid->points > 1 ? round_up(n, machine.costs.lanes) : n,
-                          .k = k,
-                          .a = t->operand.data,
-                          .a_rows = t->rows,
-                          .a_terms = t->terms + first * grid->pieces,
-                          .in_runs = words % TERM_RUN == 0,
-                          .b = weights + column * grid->points * k,
-                          .b_row = segment->panel,
-                          .b_panel = k * segment->panel,
-                          .panel = (int)segment->panel,
-                          .c = grid->points > 1 ? products.data : t->sums.data + column,
-                          .c_rows = cells,
-                          .bias = grid->points > 1 ? NULL : segment_bias(t) + column,
-                          .accumulate = first > 0,
-                          .depth = grid->error_gain > HIGH_GAIN ? HIGH_GAIN_DEPTH : DEPTH,
-                          .upcoming = t->upcoming,
-                          .b_in_cache = t->plan->packing == PACK_IN_TILE || (t->upcoming && stays_in_cache(t->plan)),
-                          .batch = grid->points,
-                          .a_batch = t->operand.point,
-                          .b_batch = width * k,
-                          .c_batch = products.point});
+    gemm_kernels()->multiply(&(struct product){
+        .m = grid->rows,
+        .n = grid->points > 1 ? round_up(n, machine.costs.lanes) : n,
+        .k = k,
+        .a = t->operand.data,
+        .a_rows = t->rows,
+        .a_terms = t->terms + first * grid->pieces,
+        .in_runs = words % TERM_RUN && grid->pieces > 1 ? words / TERM_GROUP * TERM_GROUP * grid->pieces : k,
+        .b = weights + column * grid->points * k,
+        .b_row = segment->panel,
+        .b_panel = k * segment->panel,
+        .panel = (int)segment->panel,
+        .c = grid->points > 1 ? products.data : t->sums.data + column,
+        .c_rows = cells,
+        .bias = grid->points > 1 ? NULL : segment_bias(t) + column,
+        .accumulate = first > 0,
+        .depth = grid->error_gain > HIGH_GAIN ? HIGH_GAIN_DEPTH : DEPTH,
+        .upcoming = t->upcoming,
+        .b_in_cache = t->plan->packing == PACK_IN_TILE || (t->upcoming && stays_in_cache(t->plan)),
+        .batch = grid->points,
+        .a_batch = t->operand.point,
+        .b_batch = width * k,
+        .c_batch = products.point});
     return products;
 }
 

@@ -17,7 +17,7 @@ enum {
     MAX_REACH = 4096,
     MAX_WINDOW_FLOATS = 1 << 20
 };
-enum { TRANSFORM_ROWS = 96, DIRECT_ROWS = 256 };
+enum { TRANSFORM_ROWS = 96, LEAST_ROWS = 32, DIRECT_ROWS = 256 };
 
 const struct problem *widest_problem(const struct problem *p, struct problem *room) {
     const struct geometry *g = &p->g;
@@ -175,6 +175,18 @@ static int64_t count_splits(const struct weight_plan *plan, int64_t parts, int64
     return splits;
 }
 
+struct box_costs {
+    double cycles, cells; /* of one part */
+};
+
+/* The boxes are shared among the splits as tiles are among workers. A small one wastes more of its products. */
+static double split_cycles(const void *closure, const struct tiling *boxes, int64_t splits) {
+    const struct box_costs *costs = closure;
+    const double cells = (double)(boxes->size[DIM_N] * boxes->size[DIM_D] * boxes->size[DIM_H] * boxes->size[DIM_W]);
+    const int64_t share = ceil_div(tiling_count(boxes), splits);
+    return costs->cycles / costs->cells * cells * (double)share * (1 + 0.03 * (double)share);
+}
+
 void weight_gradient_plan(const struct problem *given, struct weight_plan *plan) {
     struct problem room;
     const struct problem *p = widest_problem(given, &room);
@@ -214,7 +226,12 @@ void weight_gradient_plan(const struct problem *given, struct weight_plan *plan)
            halve_box(&plan->boxes));
 
     const int64_t parts = tiling_count(weights);
-    plan->splits = count_splits(plan, parts, g->batch ? tiling_count(&plan->boxes) : 0);
+    plan->splits = count_splits(
+        plan, parts, g->batch ? tiling_count(&plan->boxes) * box.rows / (direct ? DIRECT_ROWS / 4 : LEAST_ROWS) : 0);
+    const struct box_costs costs = {plan->outline.cycles / (double)parts,
+                                    (double)plan->boxes.repeats * (double)g->batch *
+                                        (double)(axes[0].cells * axes[1].cells * axes[2].cells)};
+    if (g->batch) balance(&plan->boxes, plan->splits, split_cycles, &costs);
     plan->outline.tiles = parts * plan->splits;
     plan->outline.shared_bytes = plan->splits > 1 ? plan->outline.tiles * plan->sums_floats * sizeof(float) : 0;
     lay_out_scratch(&box, plan);
