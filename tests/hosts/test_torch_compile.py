@@ -135,6 +135,15 @@ def test_dtypes_and_strides_are_eager_s(quick, how):
     assert tenon.stats() == {"graph": 1}
 
 
+def test_a_single_signal_needs_no_second_compilation(quick):
+    """Stock picks its kernel by the length, and so does its tracer."""
+    model = Vocoder().eval()
+    compiled = torch.compile(model, backend="tenon", dynamic=True)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for x in (torch.randn(1, 4, length) for length in (700, 9, 6000)):
+            assert_same(compiled(x), model(x))
+
+
 def test_weights_are_checked_unless_frozen(quick):
     model, x = Vocoder(64).eval(), torch.randn(1, 4, 500)
     compiled = torch.compile(model, backend="tenon")

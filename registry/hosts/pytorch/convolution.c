@@ -90,6 +90,7 @@ static bool pass_backward(struct hook_call *call) {
                g[GROUPS].values[0], mask, 3, &call->results[0], &call->results[1], &call->results[2]) == 0;
 }
 
-DEFINE_HOOK(_convolution, .op = "conv", .signature = "TTtLLLiLiiiii", .results = 1, .take = take_forward);
+DEFINE_NAMED_HOOK(convolution, "_convolution", .op = "conv", .signature = "TTtLLLiLiiiii", .results = 1,
+                  .take = take_forward);
 DEFINE_HOOK(convolution_backward, .op = "conv_backward", .signature = "TTTlLLLiLiL", .results = 3,
             .take = take_backward, .pass = pass_backward);

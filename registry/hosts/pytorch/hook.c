@@ -5,7 +5,7 @@ _Atomic bool hooks_everywhere;
 _Thread_local enum scope hook_scope;
 
 struct hook *const hooks[] = {
-    &_convolution_hook,
+    &convolution_hook,
     &convolution_backward_hook,
     &max_pool2d_with_indices_hook,
     &max_pool3d_with_indices_hook,

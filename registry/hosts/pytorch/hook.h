@@ -84,14 +84,15 @@ PyObject *hook_arguments(const struct hook_call *call, int first, int count);
 void hook_handle(const struct hook *hook, StableIValue *stack);
 
 /* The dispatcher passes a kernel no state, so each hook needs a function of its own. */
-#define DEFINE_HOOK(aten_name, ...)                                                             \
-    static void aten_name##_kernel(StableIValue *stack, uint64_t arguments, uint64_t results) { \
-        (void)arguments, (void)results;                                                         \
-        hook_handle(&aten_name##_hook, stack);                                                  \
-    }                                                                                           \
-    struct hook aten_name##_hook = {.name = "aten::" #aten_name, .kernel = aten_name##_kernel, __VA_ARGS__}
+#define DEFINE_NAMED_HOOK(id, aten_name, ...)                                            \
+    static void id##_kernel(StableIValue *stack, uint64_t arguments, uint64_t results) { \
+        (void)arguments, (void)results;                                                  \
+        hook_handle(&id##_hook, stack);                                                  \
+    }                                                                                    \
+    struct hook id##_hook = {.name = "aten::" aten_name, .kernel = id##_kernel, __VA_ARGS__}
+#define DEFINE_HOOK(id, ...) DEFINE_NAMED_HOOK(id, #id, __VA_ARGS__)
 
-extern struct hook _convolution_hook, convolution_backward_hook, max_pool2d_with_indices_hook,
+extern struct hook convolution_hook, convolution_backward_hook, max_pool2d_with_indices_hook,
     max_pool3d_with_indices_hook, max_pool2d_with_indices_backward_hook, max_pool3d_with_indices_backward_hook,
     max_unpool2d_hook, max_unpool3d_hook, gather_hook;
 

@@ -11,7 +11,6 @@ import torch._functorch.config
 import torch._inductor
 import torch.compiler.config
 from torch import Tensor
-from torch._dynamo.repro.after_dynamo import WrapBackendDebug
 from torch._guards import detect_fake_mode
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.decomposition import select_decomp_table
@@ -19,6 +18,7 @@ from torch.fx import GraphModule
 
 import tenon
 from tenon import _core
+from tenon.torch import _dynamo
 from tenon.torch._hooks import Scope
 from tenon.torch._rewrite import call_regions, note, take_apart
 from tenon.torch._translate import KEPT
@@ -89,15 +89,5 @@ def _run_recorded(function: Callable[..., Any], *args: Any) -> Any:
         return function(*args)
 
 
-# What Dynamo leaves to eager PyTorch, such as an LSTM or a frame with too many graph breaks, also runs in Tenon.
-backend.backend_ctx_ctor = Scope  # type: ignore[attr-defined]
-
-
-def _forward_context(wrapper: Any, name: str) -> Any:
-    """Dynamo looks for that attribute on its wrapper of torch.compile's wrapper, which does not pass it on."""
-    if name == "backend_ctx_ctor" and getattr(vars(wrapper).get("__wrapped__"), "compiler_fn", None) is backend:
-        return Scope
-    raise AttributeError(name)
-
-
-WrapBackendDebug.__getattr__ = _forward_context  # type: ignore[attr-defined]
+_dynamo.run_in_scope(backend)
+_dynamo.trace_convolutions_for_any_size()

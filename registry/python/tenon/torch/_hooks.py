@@ -69,6 +69,12 @@ class Scope:
     def __exit__(self, *_: object) -> None:
         self.scope = _core.swap_scope(self.scope)
 
+    @staticmethod
+    def is_open() -> bool:
+        scope = _core.swap_scope(0)
+        _core.swap_scope(scope)
+        return bool(scope)
+
 
 def _attach(user: str) -> None:
     with _lock:
