@@ -80,6 +80,21 @@ def test_bad_calls_raise_what_stock_does(name):
     assert isinstance(assert_like_stock(BAD_CALLS[name], may_raise=True), Exception)
 
 
+@pytest.mark.parametrize(
+    ("layer", "x", "ran"),
+    [
+        (lambda: nn.Conv1d(320, 320, 3, padding=1), torch.ones(1, 320, 8), "conv_backward"),
+        (lambda: nn.Conv1d(320, 320, 3), torch.ones(1, 320, 3), "conv"),
+        (lambda: nn.Conv2d(8, 8, 3, groups=8), torch.ones(2, 6, 6, 8).permute(0, 3, 1, 2), "conv"),
+    ],
+)
+def test_where_stock_is_faster_it_runs(layer, x, ran):
+    layer = layer()
+    assert_like_stock(lambda: with_gradients(layer(x), layer.parameters()))
+    assert set(tenon.stats()) == {ran}
+    assert "stock is faster" in tenon.report()
+
+
 def test_groups_do_not_mix():
     with enabled():
         y = F.conv2d(torch.tensor([0.0, 0, 0, 1]).view(1, 4, 1, 1), torch.ones(16, 2, 1, 1), groups=2)

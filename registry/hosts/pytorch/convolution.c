@@ -31,6 +31,16 @@ static bool read_geometry(struct hook_call *call, int first) {
            (!transposed || hook_attr(call, "output_padding", first + OUTPUT_PADDING, 0));
 }
 
+/* x, the weight and one more argument come just before the geometry. */
+static bool gains(const struct hook_call *call, int x_arg, const char *(*why_slower)(const struct convolution *)) {
+    const struct argument *args = call->args + x_arg + GEOMETRY;
+    if (args[TRANSPOSED].values[0]) return true;
+    const char *why =
+        why_slower(&(struct convolution){&call->inputs[x_arg].dl, &call->inputs[x_arg + 1].dl, &args[STRIDE],
+                                         &args[PADDING], &args[DILATION], args[GROUPS].values[0]});
+    return !why || hook_decline(call, why);
+}
+
 /* Stock runs 1D as 2D with a height of 1. */
 static bool looks_channels_last_as_2d(const struct tensor *tensor) {
     int64_t shape[] = {tensor->shape[0], tensor->shape[1], 1, tensor->shape[2]};
@@ -38,7 +48,7 @@ static bool looks_channels_last_as_2d(const struct tensor *tensor) {
     return looks_channels_last(&(DLTensor){.ndim = 4, .shape = shape, .strides = strides});
 }
 
-/* The layout of stock's results. x, the weight and one more argument come just before the geometry. */
+/* The layout of stock's results. */
 static bool stock_is_channels_last(const struct hook_call *call, int x_arg) {
     const struct tensor *x = &call->inputs[x_arg], *weight = x + 1;
     if (x->dl.ndim == 3 && weight->dl.ndim == 3) {
@@ -61,7 +71,7 @@ static bool is_training(const struct hook_call *call) {
 static bool take_forward(struct hook_call *call) {
     if (call->args[GEOMETRY + TRANSPOSED].values[0]) call->op = "conv_transpose";
     if (!hook_input(call, X) || !hook_input(call, WEIGHT) || (call->args[BIAS].tensor && !hook_input(call, BIAS)) ||
-        !read_geometry(call, GEOMETRY))
+        !read_geometry(call, GEOMETRY) || !gains(call, X, why_forward_is_slower))
         return false;
     hook_output(call, true, stock_is_channels_last(call, X));
     return hook_run(call, is_training(call) ? TENON_RUN_WEIGHTS_CHANGE : 0);
@@ -72,7 +82,7 @@ static bool take_backward(struct hook_call *call) {
     if (call->args[BACK_GEOMETRY + TRANSPOSED].values[0]) call->op = "conv_transpose_backward";
     if (!hook_input(call, BACK_DY) || !hook_input(call, BACK_X) || !hook_input(call, BACK_WEIGHT)) return false;
     if (wanted[1]) frozen_drop(call->inputs[BACK_WEIGHT].dl.data); /* An optimizer is about to change it. */
-    if (!read_geometry(call, BACK_GEOMETRY)) return false;
+    if (!read_geometry(call, BACK_GEOMETRY) || !gains(call, BACK_X, why_backward_is_slower)) return false;
     const bool channels_last = stock_is_channels_last(call, BACK_X);
     for (int i = 0; i < 3; i++) hook_output(call, wanted[i], channels_last);
     return hook_run(call, wanted[1] ? TENON_RUN_WEIGHTS_CHANGE : 0);

@@ -129,6 +129,17 @@ bool looks_channels_last(const DLTensor *tensor);
 
 bool is_contiguous(const DLTensor *tensor);
 
+/* ---- Where stock is faster (slower.c). These return the reason, or NULL. ---- */
+
+struct convolution {
+    const DLTensor *x, *weight;
+    const struct argument *stride, *padding, *dilation; /* checked to be in range */
+    int64_t groups;
+};
+
+const char *why_forward_is_slower(const struct convolution *convolution);
+const char *why_backward_is_slower(const struct convolution *convolution);
+
 /* ---- What only Python knows (ask.c). These take the GIL. ---- */
 
 /* Whether the innermost caller outside PyTorch's and Tenon's own plumbing is a module in eval mode. */
