@@ -135,6 +135,27 @@ static void bits_do_not_depend_on_threads(void) {
     }
 }
 
+static void most_taps_meet_only_padding(void) {
+    for (int round = 0; round < 100; round++, tensors_free()) {
+        struct layer d = {one_in(2),
+                          .rank = 2,
+                          .batch = 2,
+                          .groups = random_int(1, 2),
+                          .in_channels = random_int(1, 20),
+                          .out_channels = random_int(1, 20)};
+        for (int a = 0; a < d.rank; a++) {
+            d.in[a] = random_int(1, 4), d.kernel[a] = random_int(5, 9), d.dilation[a] = random_int(1, 5),
+            d.stride[a] = random_int(1, 2);
+            d.padding[a] = random_int(0, (d.kernel[a] - 1) * d.dilation[a]);
+            d.padding_end[a] = (d.kernel[a] - 1) * d.dilation[a] - d.padding[a];
+        }
+        layer_set_shapes(&d);
+        struct test_call call = random_call(&d, F32);
+        if (one_in(2)) poison(call.inputs[1]);
+        CU_ASSERT_FATAL(runs_right(&d, &call, one_in(3)));
+    }
+}
+
 static void one_pixel_becomes_an_image(void) {
     for (int round = 0; round < 150; round++, tensors_free()) {
         struct layer d = {.rank = (int)random_int(2, 3),
@@ -224,5 +245,6 @@ static void deep_layers_keep_the_accuracy(void) {
 
 TEST_MAIN(TEST(every_algorithm_matches_the_definition), TEST(epilogues_and_narrow_floats),
           TEST(non_finite_values_reach_only_their_cells), TEST(bits_do_not_depend_on_threads),
-          TEST(one_pixel_becomes_an_image), TEST(kernels_larger_than_their_image), TEST(channels_first_unet_layers),
-          TEST(a_forced_row_keeps_every_contract), TEST(deep_layers_keep_the_accuracy))
+          TEST(most_taps_meet_only_padding), TEST(one_pixel_becomes_an_image), TEST(kernels_larger_than_their_image),
+          TEST(channels_first_unet_layers), TEST(a_forced_row_keeps_every_contract),
+          TEST(deep_layers_keep_the_accuracy))

@@ -104,7 +104,7 @@ static void choose_columns(const struct geometry *g, struct form *form) {
     form->block = (int)(channels < block + block / 4 || channels < 32 ? channels : even_part(channels, block, 16));
     /* A large weight often meets a single box, whose blocks two workers then share: the larger half should be small. */
     if (phases == 1 && form->block == STRIP && terms * channels > LARGE_WEIGHT &&
-        ceil_div(channels, 2 * NARROW_STRIP) * NARROW_STRIP < ceil_div(channels, 2 * STRIP) * STRIP)
+        10 * ceil_div(channels, 2 * NARROW_STRIP) * NARROW_STRIP < 9 * ceil_div(channels, 2 * STRIP) * STRIP)
         form->block = NARROW_STRIP;
     form->phase_stride = form->block;
     /* Where a cell's padding can be spread over its phases, a channels-first row transposes in one piece. */
