@@ -122,6 +122,18 @@ def test_what_dynamo_leaves_to_eager_runs_in_tenon_too(quick):
     assert tenon.stats() == {"graph": 1, "lstm": 1, "conv": 1}  # and not the eager model's calls
 
 
+def test_so_do_its_elu_and_reflection(quick):
+    @torch.compiler.disable
+    def between(x):
+        return F.pad(F.elu(x[..., 2:], 0.5), (3, 0), "reflect"), F.elu(x.mT), F.selu(x), F.pad(x, (-1, 1), "reflect")
+
+    x = torch.randn(2, 8, 5000) * torch.logspace(-6, 1, 5000)
+    torch.testing.assert_close(
+        torch.compile(lambda x: between(x), backend="tenon")(x), between(x), rtol=1e-6, atol=0, check_stride=True
+    )
+    assert tenon.stats() == {"graph": 2}
+
+
 @pytest.mark.parametrize("how", ["autocast", "bfloat16", "channels_last"])
 def test_dtypes_and_strides_are_eager_s(quick, how):
     model = nn.Sequential(nn.Conv2d(4, 16, 3), nn.GroupNorm(4, 16), nn.SiLU(inplace=True), nn.Conv2d(16, 4, 1))

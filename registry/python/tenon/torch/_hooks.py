@@ -12,7 +12,7 @@ import torch
 from torch._C import DispatchKey, DispatchKeySet
 
 from tenon import _core
-from tenon.torch import _lstm
+from tenon.torch import _leftovers, _lstm
 from tenon.torch._eager import eager
 
 _lock = threading.Lock()
@@ -88,6 +88,8 @@ def _attach(user: str) -> None:
             for name, why in _BYPASSES.items() if torch.backends.mkldnn.is_available() else ():
                 _stand_before(name, partial(_note_bypass, *why))
             _lstm.install(_libraries["aten"])
+        for name, take in _leftovers.TAKERS.items() if user == "scope" and user not in _users else ():
+            _stand_before(name, partial(_take_in_scope, take))
         _users.add(user)
 
 
@@ -148,6 +150,10 @@ def _taker(name: str, on_gpu: bool) -> Callable[[DispatchKey, Any], Any]:
     devices = (DispatchKey.CPU, DispatchKey.CUDA) if on_gpu else (DispatchKey.CPU,)
     defaults = tuple(arg.default_value for arg in _operator(name)._schema.arguments)
     return lambda key, args: _core.take(name, args + defaults[len(args) :]) if key in devices else None
+
+
+def _take_in_scope(take: Callable[..., Any], key: DispatchKey, args: Any) -> Any:
+    return take(*args) if key == DispatchKey.CPU and Scope.is_open() else None
 
 
 def _note_bypass(op: str, reason: str, key: DispatchKey, args: Any) -> None:
