@@ -182,8 +182,8 @@ def test_conv(seed):
         "b": floats(rng, group * c_out) if rng.integers(2) else None,
     }
     constant, shapes = [["w", "b"], ["w"], ["b"], []][rng.integers(4)], SHAPES[rng.integers(3)]
-    if shapes == "unranked" and "w" not in constant:
-        attributes["kernel_shape"] = kernel.tolist()
+    if shapes == "unranked":  # A node's inputs of unknown rank are taken to have the same one.
+        attributes["kernel_shape"], constant = kernel.tolist(), [*constant, "b"]
     assert_as_stock(*one_node("Conv", inputs, "y", constant, shapes, group=group, auto_pad=auto_pad, **attributes))
 
 

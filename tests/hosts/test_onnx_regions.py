@@ -258,6 +258,19 @@ def test_a_tiny_region_of_fixed_shape_stays_with_the_host(rng):
     assert "so small" in tenon.report()
 
 
+@pytest.mark.parametrize(
+    ("channels", "activation", "taken"), [(1, "Relu", False), (1, "Gelu", True), (8, "Relu", True)]
+)
+def test_separable_layers_that_the_host_fuses_stay_with_it(rng, channels, activation, taken):
+    nodes = [conv("x", "a", pads=[1] * 4, group=8 // channels), make_node(activation, ["a"], ["b"])]
+    nodes += [conv("b", "y", "v", pads=[0] * 4)]
+    feeds, weights = (
+        {"x": floats(rng, 1, 8, 12, 12)},
+        {"w": floats(rng, 8, channels, 3, 3), "v": floats(rng, 8, 8, 1, 1)},
+    )
+    assert run_as_stock(make_model(nodes, feeds, weights, ["y"]), feeds) == ({"graph": 1} if taken else {})
+
+
 def test_padding_from_shape_arithmetic_stays_inside(rng):
     """As a codec pads to a whole number of frames, in floats."""
     nodes = [

@@ -1,6 +1,6 @@
 # The execution provider for ONNX Runtime. It needs the headers alone: its host hands it the API.
 add_library(tenon_onnxruntime MODULE ask.c claim.c kernel.c lstm.c model.c node.c partition.c pool.c program.c
-            provider.c region.c spelling.c statement.c translate.c windows.c)
+            provider.c region.c spelling.c statement.c translate.c windows.c worth.c)
 target_include_directories(tenon_onnxruntime SYSTEM PRIVATE ${ONNXRUNTIME_INCLUDE_DIR})
 target_link_libraries(tenon_onnxruntime PRIVATE tenon Threads::Threads m)
 add_dependencies(tenon_onnxruntime tenon_cpu)

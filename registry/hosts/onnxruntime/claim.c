@@ -6,17 +6,14 @@
 #include "registry/hosts/onnxruntime/partition.h"
 #include "registry/hosts/onnxruntime/region.h"
 #include "registry/hosts/onnxruntime/spelling.h"
+#include "registry/hosts/onnxruntime/worth.h"
 
 #include <locale.h>
-#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
 /* A stage with more weights or nodes than this is cut, to stay within the limits of `graph`. */
 enum { MAX_REGION_WEIGHTS = 2000, MAX_REGION_NODES = 8000 };
-
-/* What a call of `graph` costs beside its arithmetic, in the multiply-adds that the stock provider does meanwhile. */
-#define REGION_MULTIPLIES 400e3
 
 static const char extra_rounding[] = "it would round an f16 tensor that the stock provider keeps in f32";
 
@@ -26,10 +23,6 @@ struct claims {
     const TenonOperator *graph;
     struct model model;
 };
-
-static bool is_convolution(const struct vertex *vertex) {
-    return vertex_is(vertex, "Conv") || vertex_is(vertex, "ConvTranspose");
-}
 
 static OrtStatus *find_kernel(const struct claims *claims, const struct vertex *vertex,
                               const struct onnx_operator **op) {
@@ -41,23 +34,12 @@ static OrtStatus *find_kernel(const struct claims *claims, const struct vertex *
 
 /* ---- Regions ---- */
 
-/* Of a node's convolution; infinity if a size is not known. */
-static double count_multiplies(const struct vertex *vertex) {
-    if (!is_convolution(vertex)) return 0;
-    const struct tensor *weight = &vertex->inputs[1]->tensor;
-    const struct tensor *cells = vertex_is(vertex, "Conv") ? &vertex->outputs[0]->tensor : &vertex->inputs[0]->tensor;
-    if (!tensor_is_static(weight) || !tensor_is_static(cells)) return INFINITY;
-    return tensor_elements(cells) * tensor_elements(weight) / fmax(1, (double)weight->shape[0]);
-}
-
 static OrtStatus *check_worth(const struct claims *claims, struct vertex *const *members, size_t count) {
     if (claims->session->strict) return NULL;
-    double multiplies = 0;
-    for (size_t m = 0; m < count; m++) {
+    for (size_t m = 0; m < count; m++)
         if (members[m]->adds_rounding) return REFUSE("%s", extra_rounding);
-        multiplies += count_multiplies(members[m]);
-    }
-    return multiplies < REGION_MULTIPLIES ? REFUSE("its region is so small that the stock provider is quicker") : NULL;
+    const char *reason = why_stock_is_quicker(members, count);
+    return reason ? REFUSE("%s", reason) : NULL;
 }
 
 static OrtStatus *check_outputs(const struct program *program) {
