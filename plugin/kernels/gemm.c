@@ -15,7 +15,9 @@ struct block {
     int64_t a_row, a_column, b_row, c_row;
     const int64_t *a_rows, *c_rows, *terms;
     float *c;
-    bool accumulate, integer;
+    const float *addend;
+    float least, most;
+    bool accumulate, integer, finishes;
     bool in_runs; /* as the product's, and the rows of B are dense */
     int last;     /* lanes in the last vector */
     struct upcoming *upcoming;
@@ -82,12 +84,15 @@ INLINE void store_rows(const struct block *block, int64_t first, const vec *sums
                        const struct variant v) {
     const int last = v.whole ? LANES : block->last;
     const bool integer = !v.whole && v.addressing == STRIDED && block->integer;
-    const float *bias = block->bias;
+    const bool finishes = v.addressing == INDIRECT_A && start != FROM_ZERO && block->finishes;
+    const vec least = vec_splat(block->least), most = vec_splat(block->most);
+    const float *bias = block->bias, *addend = block->addend;
     const int64_t *c_rows = block->c_rows, c_row = block->c_row;
     float *const c = block->c;
     UNROLL
     for (int r = 0; r < v.rows; r++) {
         float *row = c + (v.addressing == INDIRECT_A ? c_rows[first + r] : (first + r) * c_row);
+        vec results[VECTORS];
         UNROLL
         for (int j = 0; j < v.vectors; j++) {
             const int n = j < v.vectors - 1 ? LANES : last;
@@ -96,8 +101,17 @@ INLINE void store_rows(const struct block *block, int64_t first, const vec *sums
             if (start == FROM_ROW_BIAS) sum += block->row_bias[first + r];
             else if (start != FROM_ZERO)
                 sum = vec_add_as(integer, sum, vec_load_n((start == FROM_C ? row : bias) + j * LANES, n));
-            vec_store_n(row + j * LANES, sum, n);
+            results[j] = sum;
         }
+        if (finishes) {
+            UNROLL
+            for (int j = 0; j < v.vectors; j++) {
+                if (addend) results[j] += vec_load_n(addend + (row - c) + j * LANES, j < v.vectors - 1 ? LANES : last);
+                results[j] = vec_at_most(vec_at_least(results[j], least), most);
+            }
+        }
+        UNROLL
+        for (int j = 0; j < v.vectors; j++) vec_store_n(row + j * LANES, results[j], j < v.vectors - 1 ? LANES : last);
     }
 }
 
@@ -137,6 +151,10 @@ INLINE void run_pass(struct block *block, int64_t pass, int64_t first, const str
     for (int r = 0; r < v.rows; r++)
         if (v.addressing == INDIRECT_A) rows[r] = opaque(block->a + block->a_rows[first + r]);
 
+    if (v.addressing == INDIRECT_A && block->finishes && block->addend)
+        for (int r = 0; r < v.rows; r++)
+            for (int line = 0; line < lines; line++)
+                prefetch((const char *)(block->addend + block->c_rows[first + r]) + line * LINE);
     if (v.in_runs) {
         /* Nearly all of a convolution's time goes here, where there is little but loads and products. */
         for (const int64_t *end = terms + block->depth; terms < end;
@@ -262,6 +280,8 @@ static void multiply(const struct product *p) {
                           .a_column = p->a_column,
                           .c_row = p->c_row,
                           .row_bias = p->row_bias,
+                          .least = p->least,
+                          .most = p->most,
                           .a_rows = p->a_rows,
                           .c_rows = p->c_rows,
                           .integer = p->integer,
@@ -284,6 +304,8 @@ static void multiply(const struct product *p) {
                 block.c = p->c + item * p->c_batch + j * panel;
                 block.terms = terms ? terms + term : NULL;
                 block.bias = p->bias ? p->bias + j * panel : NULL;
+                block.finishes = p->finishes && term + count == p->k;
+                block.addend = p->addend ? p->addend + j * panel : NULL;
                 block.in_runs = slab.dense && term + count <= p->in_runs;
                 block.accumulate = p->accumulate || term > 0;
                 const float *next = inner + 1 < panels ? block.b + p->b_panel : b + (term + depth) * p->b_row;

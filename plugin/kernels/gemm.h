@@ -48,6 +48,12 @@ struct product {
     const int64_t *a_rows, *a_terms, *c_rows, *b_terms;
     int64_t in_runs; /* Of the first so many terms of A, each TERM_RUN lie side by side. */
 
+    /* With a_terms and a bias or sums to add to: C gets the `addend` too, if any, which is laid out as C is, and is
+     * then held within bounds. A NaN passes. */
+    bool finishes;
+    const float *addend;
+    float least, most;
+
     /* That many products of one shape, with their operands so far apart. Default: one. */
     int64_t batch, a_batch, b_batch, c_batch;
 

@@ -36,8 +36,9 @@ INLINE void apply_cells(const struct stencil *s, const float *x, float *y, int64
         tap += left;
     }
     const int64_t step = s->y_strides[2];
+    const vec least = vec_splat(s->least), most = vec_splat(s->most);
     UNROLL
-    for (int i = 0; i < cells; i++) vec_store_n(y + i * step + c, sums[i], n);
+    for (int i = 0; i < cells; i++) vec_store_n(y + i * step + c, vec_at_most(vec_at_least(sums[i], least), most), n);
 }
 
 /* The last block of a row steps back over the one before, so that it is whole. */

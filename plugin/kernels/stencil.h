@@ -18,7 +18,8 @@ struct stencil {
     int64_t channels, counts[3], x_strides[3], y_strides[3];
     const struct tap *taps;
     int64_t tap_count;
-    int64_t run; /* Taps come in runs of this many, whose inputs are those of successive cells on W. */
+    float least, most; /* bounds on y, which a NaN passes */
+    int64_t run;       /* Taps come in runs of this many, whose inputs are those of successive cells on W. */
 };
 
 struct stencil_kernels {

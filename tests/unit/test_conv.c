@@ -87,9 +87,10 @@ static void a_forced_row_keeps_every_contract(void) {
         CU_ASSERT_FATAL(call_succeeds(&call));
         if (row && !strstr(call.log, row)) continue;
         uses++;
-        if (one_in(3)) call.inputs[3] = tensor_random(dtype, d.rank + 2, d.y_shape, random_layout());
+        if (one_in(3))
+            call.inputs[3] = tensor_random(dtype, d.rank + 2, d.y_shape, one_in(2) ? CHANNELS_LAST : random_layout());
         if (one_in(4)) poison(call.inputs[random_int(0, 1)]);
-        CU_ASSERT_FATAL(runs_right_after(&d, &call, 2 * one_in(3), one_in(3)) &&
+        CU_ASSERT_FATAL(runs_right_after(&d, &call, 2 * one_in(3), (int)random_int(0, 3)) &&
                         gives_the_same_bits_to_64_workers(&call));
     }
 }

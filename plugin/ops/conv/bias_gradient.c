@@ -87,6 +87,6 @@ void bias_gradient_run(struct call *call, const struct view *dy, const struct vi
             values[c] = (float)total;
         }
         store_sums(&image, &(struct sums){box, stage_by_pixel(values, &box, 1), values, values + MAX_BLOCK,
-                                          box.count[DIM_C], 0});
+                                          .floats = box.count[DIM_C]});
     }
 }

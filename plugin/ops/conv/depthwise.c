@@ -1,5 +1,7 @@
 #include "plugin/ops/conv/depthwise.h"
 
+#include <math.h>
+
 enum { MAX_TAPS = 1 << 14, MAX_EDGE_CELLS = 4, MAX_WINDOW_FLOATS = 1 << 20 };
 
 static double window_pixels(const struct depthwise_plan *plan, const int64_t size[TILING_DIMS]) {
@@ -133,6 +135,7 @@ struct block {
     const struct stage *weights, *sums;
     const int64_t *phases;
     struct tap *taps;
+    struct bounds bounds;
     int64_t ends[3]; /* of all the phase's cells */
     struct extent cells[3], reach[3];
 };
@@ -141,6 +144,7 @@ static void apply_block(const struct block *b) {
     struct stencil s;
     aim_stencil(b->run->plan->axes, b->w, b->phases, b->reach, b->weights, b->taps, &s);
     s.bias = b->run->p->biases + b->w->cells.start[DIM_C];
+    s.least = b->bounds.least, s.most = b->bounds.most;
     s.y = b->sums->data + b->phases[2] * b->sums->phase_stride;
     for (int a = 0; a < 3; a++) {
         s.counts[a] = b->cells[a].end - b->cells[a].first, s.y_strides[a] = b->sums->stride[DIM_D + a];
@@ -182,21 +186,21 @@ static void run_phases(const struct sizing *run, const struct window *w, const s
     const int64_t channels = w->cells.count[DIM_C], cell = channels * plan->axes[2].phases;
     struct stage cells = stage_by_pixel(scratch + plan->at_sums, &w->cells, cell);
     cells.phase_stride = channels;
-    struct sums sums = {w->cells, cells, cells.data, scratch + plan->at_spare, box_pixels(&w->cells) * cell, tile};
+    struct sums sums = {w->cells,    cells, cells.data, scratch + plan->at_spare, box_pixels(&w->cells) * cell,
+                        .tile = tile};
     place_sums(&p->g, plan->axes, w, phases, &sums);
     if (box_pixels(&sums.box) == 0) return;
     /* Cells are not shifted, so only the last are cropped, and the stencils stop short of those. */
     const int64_t period = plan->axes[2].phases, width = sums.box.count[DIM_W];
     move_sums_to_y(p, &cells, &sums);
+    struct bounds bounds = {-INFINITY, INFINITY};
+    sums.activated = !sums.values && !p->residual.present && activation_bounds(p, &bounds);
     for (phases[2] = 0; phases[2] < min64(period, width); phases[2]++) {
         struct block block = {
-            run,
-            w,
-            weights,
-            &cells,
-            phases,
-            (struct tap *)(scratch + plan->at_taps),
-            .ends = {sums.box.count[DIM_D], sums.box.count[DIM_H], ceil_div(width - phases[2], period)}};
+            run,     w,
+            weights, &cells,
+            phases,  (struct tap *)(scratch + plan->at_taps),
+            bounds,  .ends = {sums.box.count[DIM_D], sums.box.count[DIM_H], ceil_div(width - phases[2], period)}};
         cut_block(&block, 0);
     }
     finish_tile(p, &sums);

@@ -20,11 +20,11 @@ struct conv_plan {
 void conv_schedule(const struct problem *p, int64_t workers, struct conv_plan *plan);
 
 /* Whether constant weights would gain more than it costs to hash them. */
-bool conv_repays_hash(const struct problem *p, const struct conv_plan *plan);
+bool conv_repays_hash(const struct problem *given, const struct conv_plan *plan);
 
 /* `shared` is aligned to 64 bytes, and the call's workers have the plan's worker_bytes. Returns false if the call has
  * failed. */
-bool conv_run(struct call *call, const struct problem *p, const struct conv_plan *plan, char *shared);
+bool conv_run(struct call *call, const struct problem *given, const struct conv_plan *plan, char *shared);
 
 static inline int64_t workers_for_cycles(int64_t tiles, double cycles) {
     return cycles / machine.costs.wake < (double)tiles ? (int64_t)(cycles / machine.costs.wake) + 1 : tiles;

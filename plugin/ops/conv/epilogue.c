@@ -2,6 +2,8 @@
 
 #include "plugin/tile/rows.h"
 
+#include <math.h>
+
 /* The whole buffer becomes activation(buffer + the box of `addend`), junk between the cells included. */
 static void activate_buffer(const struct sums *sums, const struct view *addend, struct activation activation) {
     if (addend) {
@@ -56,8 +58,16 @@ static void store_any(const struct problem *p, const struct sums *sums) {
     zero_padding_lanes(&p->y, &sums->box);
 }
 
+bool activation_bounds(const struct problem *p, struct bounds *bounds) {
+    const enum activation_kind kind = p->activation.kind;
+    const bool rectifies = kind == ACTIVATION_RELU || kind == ACTIVATION_BOUNDED_RELU;
+    *bounds =
+        (struct bounds){rectifies ? 0 : -INFINITY, kind == ACTIVATION_BOUNDED_RELU ? p->activation.alpha : INFINITY};
+    return rectifies || kind == ACTIVATION_NONE;
+}
+
 void finish_tile(const struct problem *p, const struct sums *sums) {
-    const bool changes = p->residual.present || p->activation.kind != ACTIVATION_NONE;
+    const bool changes = !sums->activated && (p->residual.present || p->activation.kind != ACTIVATION_NONE);
     if ((changes || sums->values) && !finish_by_rows(p, sums)) {
         if (changes) activate_buffer(sums, p->residual.present ? &p->residual : NULL, p->activation);
         store_any(p, sums);

@@ -12,7 +12,16 @@ struct sums {
     float *values, *spare;
     int64_t floats;
     int64_t tile;
+    bool activated; /* They have had the residual and the activation. */
 };
+
+/* An activation that a kernel applies as it stores. */
+struct bounds {
+    float least, most;
+};
+
+/* Returns whether the problem's is of that kind; if not, the bounds change nothing. */
+bool activation_bounds(const struct problem *p, struct bounds *bounds);
 
 /* Whether finish_tile may use the spare buffer. */
 static inline bool needs_spare(const struct problem *p) {

@@ -142,7 +142,7 @@ static void run_tile(void *closure, int64_t tile, void *room) {
                         values,
                         scratch + plan->at_spare,
                         box_pixels(&whole) * p->g.out_channels,
-                        tile};
+                        .tile = tile};
     sums.box.count[DIM_C] = p->g.out_channels;
     for (int d = DIM_D; d < DIMS; d++) {
         const struct polyphase *axis = &plan->axes[d - DIM_D];

@@ -13,7 +13,7 @@
 enum { MAX_TERMS = 4096, MAX_OUTPUTS = 256, MAX_HALO = 4096, LEAST_PIXELS = 128, MOST_PIXELS = 4096, MOST_DOTS = 12 };
 
 static int64_t common_divisor(int64_t a, int64_t b) {
-    return b ? common_divisor(b, a % b) : a;
+    return b ? common_divisor(b, a % b) : max64(a, 1);
 }
 
 static int64_t halo(const struct planar_plan *plan, int a) {
@@ -47,7 +47,7 @@ static void cut_taps(struct planar_plan *plan) {
     for (int64_t a = 2, room = MAX_TERMS, halo_room = MAX_HALO; a >= 0; a--) {
         const struct axis *axis = &plan->g.axes[a];
         const int64_t divisor = common_divisor(axis->stride, axis->dilation), folds = axis->stride / divisor;
-        plan->spacings[a] = axis->dilation / divisor;
+        plan->spacings[a] = max64(axis->dilation / divisor, 1);
         const int64_t in_reach = min64((halo_room - 1) / plan->spacings[a] + 1, room) * min64(folds, room);
         plan->taps[a] = plan->exact ? 1 : even_part(axis->kernel, min64(room, in_reach), 1);
         plan->folds[a] = min64(folds, plan->taps[a]);

@@ -31,7 +31,7 @@ void describe_problem(const struct problem *p, int64_t workers, struct plan_key 
                                   (p->finish.call != NULL) << 4 | p->integers.has_weight_zero_points << 5}};
     int64_t *word = key->words + 10;
     memcpy(word, g->axes, sizeof g->axes);
-    word += sizeof g->axes / (sizeof *word);
+    word = (int64_t *)((char *)word + sizeof g->axes);
     word = describe_view(&p->weight, describe_view(&p->y, describe_view(&p->x, word)));
     if (p->residual.present) describe_view(&p->residual, word);
     for (size_t i = 0; i < COUNT_OF(key->words); i++)

@@ -71,7 +71,7 @@ static void store_part(void *closure, int64_t number, void *scratch) {
                         scratch,
                         (float *)scratch + UNPAD_SCRATCH_FLOATS / 2,
                         box_pixels(&box) * box.count[DIM_C],
-                        0};
+                        .tile = 0};
     if (job->dx->add_to) {
         sums.stage = stage_by_pixel(scratch, &box, box.count[DIM_C]);
         stage_load(&sums.stage, job->padded, &inner);

@@ -21,7 +21,7 @@ struct packer start_packer(const struct problem *p, const struct transform_plan 
                            group,
                            block,
                            stage_by_pixel(scratch + plan->at_taps, &taps, plan->form.phase_stride),
-                           .totals = {totals, totals + row, totals + 2 * row},
+                           .totals = {totals, totals + row, .squares = totals + 2 * row},
                            .finite = true};
 }
 

@@ -52,9 +52,9 @@ static inline int64_t count_slots(const struct polyphase *axis, const struct ban
     return shape->points > 1 ? count_tiles(shape, cells) * shape->pieces : pixels_read(axis, shape, cells);
 }
 
-/* Cuts all cells into boxes of about `rows` tiles. */
+/* Cuts all cells into boxes of about `wanted` tiles. */
 struct tiling shape_box(const struct problem *p, const struct polyphase axes[3],
-                        const struct band_shape *const shapes[3], double rows);
+                        const struct band_shape *const shapes[3], double wanted);
 
 /* A window's tiles, with one band on each axis. Each tile is a row of the products, in the order N, D, H, W. */
 struct grid {

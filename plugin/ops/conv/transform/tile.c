@@ -141,6 +141,10 @@ static struct products multiply_strip(const struct transform_tile *t, const floa
         .c_rows = cells,
         .bias = grid->points > 1 ? NULL : segment_bias(t) + column,
         .accumulate = first > 0,
+        .finishes = t->finishes,
+        .addend = t->residual,
+        .least = t->bounds.least,
+        .most = t->bounds.most,
         .depth = grid->error_gain > HIGH_GAIN ? HIGH_GAIN_DEPTH : DEPTH,
         .upcoming = t->upcoming,
         .b_in_cache = t->plan->packing == PACK_IN_TILE || (t->upcoming && stays_in_cache(t->plan)),
@@ -253,6 +257,22 @@ static void rescale_sums(const struct transform_tile *t, const struct sums *sums
         t->p->y.dtype == DTYPE_I32 ? NULL : spread_table(t, t->p->integers.scales, 1), t->bias, false});
 }
 
+/* One product must give the final sums, which no guard will look at, and the residual must lie as y does. */
+static void plan_finishing(const struct job *job, struct transform_tile *t, struct sums *sums) {
+    const struct problem *p = t->p;
+    t->finishes = false, t->residual = NULL;
+    if (!activation_bounds(p, &t->bounds) || sums->values || !is_direct(&t->plan->form) || !job->pack ||
+        t->plan->axes[2].phases > 1 || (!p->residual.present && p->activation.kind == ACTIVATION_NONE))
+        return;
+    t->tap_phases[2] = 0;
+    if (!((const struct survey *)(job->pack + survey_offset(t->plan, t->group, t->block, t->tap_phases)))->finite)
+        return;
+    for (int d = 0; d < DIMS && p->residual.present; d++)
+        if (p->y.shape[d] > 1 && p->residual.stride[d] != p->y.stride[d]) return;
+    if (p->residual.present) t->residual = stage_in_place(&p->residual, &sums->box).data;
+    t->finishes = sums->activated = true;
+}
+
 /* Returns whether the points and tables of the tile's bands are yet to be made. */
 static bool open_tile(struct transform_tile *t, int64_t window) {
     const struct transform_plan *plan = t->plan;
@@ -287,10 +307,11 @@ static void run_tile(void *closure, int64_t number, void *scratch) {
     t.p = p, t.plan = plan, t.scratch = scratch, t.group = window % p->g.groups, t.window = locate(p, plan, window);
     if (box_pixels(&t.window.cells) == 0) return;
     pick_phases_and_block(&t, number % per_window);
-    const struct sums sums = lay_out_sums(&t, number);
+    struct sums sums = lay_out_sums(&t, number);
     if (box_pixels(&sums.box) == 0) return;
     const bool fresh = open_tile(&t, window);
     t.bias = spread_table(&t, p->biases, 0);
+    plan_finishing(job, &t, &sums);
 
     /* The products fetch this tile's output, and on a window's last tile the next window. */
     struct upcoming upcoming[3];

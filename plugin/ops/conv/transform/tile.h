@@ -14,6 +14,11 @@ struct transform_tile {
     const float *bias;  /* as the columns of one cell */
     struct upcoming *upcoming;
 
+    /* Direct products that write y itself may also finish it. */
+    bool finishes;
+    const float *residual;
+    struct bounds bounds;
+
     /* The segment at hand. */
     struct grid grid;
     struct operand operand;

@@ -24,8 +24,8 @@ struct weight_plan {
     int64_t at_rows, at_terms, at_targets, at_flags, at_suspects, at_exact;
 };
 
-void weight_gradient_plan(const struct problem *p, struct weight_plan *plan);
-void weight_gradient_run(struct call *call, const struct problem *p, const struct weight_plan *plan);
+void weight_gradient_plan(const struct problem *given, struct weight_plan *plan);
+void weight_gradient_run(struct call *call, const struct problem *given, const struct weight_plan *plan);
 
 /* The problem itself; or, where that fills vectors better, in `room` the one with x and dy swapped. */
 const struct problem *widest_problem(const struct problem *p, struct problem *room);
