@@ -79,6 +79,20 @@ static void bits_depend_on_neither_threads_nor_other_gradients(void) {
     }
 }
 
+static void filters_with_many_taps_and_hardly_any_channels(void) {
+    for (int uses = 0; uses < 40; tensors_free()) {
+        struct layer d = layer_random(LAYER_ODD, 2e6);
+        d.groups = 1, d.in_channels = random_int(1, 3), d.out_channels = random_int(1, 3),
+        d.kernel[0] = random_int(64, 200);
+        if (!layer_set_shapes(&d) || d.rank > 1) continue;
+        uses++;
+        struct test_call call = random_call(&d, one_in(4) ? BF16 : F32);
+        call.outputs[DWEIGHT]->flags = one_in(4) ? TENON_ARG_ADD_TO : 0;
+        if (one_in(4)) poison(call.inputs[random_int(DY, X)]);
+        CU_ASSERT_FATAL(runs_right(&d, &call));
+    }
+}
+
 /* What autograd passes for y.sum(): one value, with every stride zero. */
 static void a_broadcast_gradient_works(void) {
     for (int round = 0; round < 40; round++, tensors_free()) {
@@ -124,5 +138,6 @@ static void a_wrong_gradient_shape_is_refused(void) {
 }
 
 TEST_MAIN(TEST(gradients_match_the_definition), TEST(non_finite_values_reach_only_their_cells),
-          TEST(bits_depend_on_neither_threads_nor_other_gradients), TEST(a_broadcast_gradient_works),
+          TEST(bits_depend_on_neither_threads_nor_other_gradients),
+          TEST(filters_with_many_taps_and_hardly_any_channels), TEST(a_broadcast_gradient_works),
           TEST(empty_tensors_give_zero_gradients), TEST(a_wrong_gradient_shape_is_refused))

@@ -12,6 +12,7 @@ struct outline {
     const char *name;
     double cycles;           /* in all; IMPOSSIBLE if the algorithm does not apply */
     bool multiplies_padding; /* It is wrong for weights that are not finite. */
+    bool skips_padding;      /* ...but not in every cell whose taps meet padding. */
     bool ignores_zero_points;
 
     /* Set by divide. Neither size depends on the workers. */

@@ -42,6 +42,7 @@ struct job {
     struct geometry g;
     struct conv_plan data;
     struct weight_plan weight;
+    struct conv_plan filter; /* in its place, for a long filter */
     struct bias_plan bias;
     char name[64];
 };
@@ -103,6 +104,31 @@ static struct problem weight_problem(const struct call *call, const struct geome
     return p;
 }
 
+/* With hardly any channels a weight gradient would leave vectors empty, unless they run along its many taps. */
+static bool is_long_filter(const struct geometry *g) {
+    return g->groups == 1 && g->in_channels < 4 && g->out_channels < 4 && g->batch > 0 && kernel_volume(g) >= 64;
+}
+
+static struct view with_images_as_channels(struct view view) {
+    const struct view given = view;
+    view.shape[DIM_N] = given.shape[DIM_C], view.stride[DIM_N] = view_channel_offset(&given, 1);
+    view.shape[DIM_C] = given.shape[DIM_N], view.stride[DIM_C] = given.stride[DIM_N];
+    view.block = 1; /* Its few channels lie in one block. */
+    return view;
+}
+
+/* The gradient is the convolution of x by dy, summed over the images, with stride and dilation swapped. */
+static struct problem filter_problem(const struct problem *p) {
+    struct problem q = {p->g, with_images_as_channels(p->x), .y = with_images_as_channels(p->weight),
+                        .weight = with_images_as_channels(p->y)};
+    q.g.batch = p->g.in_channels, q.g.in_channels = p->g.batch;
+    for (int a = 0; a < 3; a++) {
+        const struct axis *axis = &p->g.axes[a];
+        q.g.axes[a] = (struct axis){axis->in, axis->kernel, axis->out, axis->dilation, axis->stride, axis->pad};
+    }
+    return q;
+}
+
 static void add_needs(struct call *call, size_t shared_bytes, size_t worker_bytes, int64_t workers) {
     call->shared_bytes = max64((int64_t)call->shared_bytes, (int64_t)shared_bytes);
     call->worker_bytes = max64((int64_t)call->worker_bytes, (int64_t)worker_bytes);
@@ -121,9 +147,16 @@ static bool schedule(struct call *call, void *argument) {
     if (wanted(call, OUT_DWEIGHT)) {
         const struct problem p = weight_problem(call, &job->g);
         const struct outline *outline = &job->weight.outline;
-        weight_gradient_plan(&p, &job->weight);
-        add_needs(call, outline->shared_bytes, outline->worker_bytes,
-                  workers_for_cycles(outline->tiles, outline->cycles));
+        if (is_long_filter(&p.g)) {
+            const struct problem q = filter_problem(&p);
+            conv_schedule(&q, call->context.concurrency, &job->filter);
+            add_needs(call, job->filter.shared_bytes, job->filter.worker_bytes, job->filter.workers);
+            job->weight.outline.name = job->filter.name;
+        } else {
+            weight_gradient_plan(&p, &job->weight);
+            add_needs(call, outline->shared_bytes, outline->worker_bytes,
+                      workers_for_cycles(outline->tiles, outline->cycles));
+        }
     }
     if (wanted(call, OUT_DBIAS)) {
         const struct view dy = view_as_5d(&call->in[GIVEN_DY]);
@@ -149,7 +182,9 @@ static bool run(struct call *call, void *argument) {
     }
     if (wanted(call, OUT_DWEIGHT)) {
         const struct problem p = weight_problem(call, &job->g);
-        weight_gradient_run(call, &p, &job->weight);
+        const struct problem q = filter_problem(&p);
+        if (!is_long_filter(&p.g)) weight_gradient_run(call, &p, &job->weight);
+        else if (!conv_run(call, &q, &job->filter, call->shared)) return false;
     }
     const struct view dy = view_as_5d(&call->in[GIVEN_DY]);
     if (wanted(call, OUT_DBIAS)) bias_gradient_run(call, &dy, &call->out[OUT_DBIAS], &job->bias);

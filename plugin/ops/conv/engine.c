@@ -75,10 +75,10 @@ bool conv_run(struct call *call, const struct problem *given, const struct conv_
     else memset(shared, 0, bias_bytes(&p));
     p.biases = (const float *)shared;
     if (!plan->reserve.algorithm) return run_choice(call, &p, &plan->usual, shared);
-    if (is_integer(&p) ? !p.integers.has_weight_zero_points : shows_in_corners(&p) || has_finite_weights(call, &p)) {
+    const bool checks_after = !is_integer(&p) && shows_in_corners(&p) && !plan->usual.plan.outline.skips_padding;
+    if (is_integer(&p) ? !p.integers.has_weight_zero_points : checks_after || has_finite_weights(call, &p)) {
         if (!run_choice(call, &p, &plan->usual, shared)) return false;
-        if (is_integer(&p) || !shows_in_corners(&p) || has_finite_corners(&p) || has_finite_weights(call, &p))
-            return true;
+        if (!checks_after || has_finite_corners(&p) || has_finite_weights(call, &p)) return true;
     }
     call->algorithm = plan->reserve.plan.outline.name;
     return run_choice(call, &p, &plan->reserve, shared);

@@ -106,8 +106,9 @@ static double makespan(const void *closure, const struct tiling *tiling, int64_t
                  taps = (double)kernel_volume(&plan->g), parts = ceil(taps / (double)part_taps(plan)),
                  lines = plan->by_lines ? (double)(size[DIM_N] * size[DIM_D] * size[DIM_H]) : 1,
                  vectors = lines * (double)ceil_div(plan->by_lines ? size[DIM_W] : span_of(plan, size), costs->lanes);
-    /* A row of B is seldom aligned, and few rows of A or vectors of B leave the FMA units waiting. */
-    double term = fmax(vectors * fmax(outputs * costs->fma * 1.1, 1.3), lines * 4 * ceil(outputs / 8));
+    /* A row of B is seldom aligned, and few rows of A or vectors of B leave the FMA units waiting
+     * for loads. */
+    double term = fmax(vectors * fmax(outputs * costs->fma * 1.1, 1.3), lines * fmax(4, 1.15 * outputs));
     if (plan->dots) term = (double)span_of(plan, size) * (outputs / costs->lanes * 2 * costs->fma + 2);
     const double boxes = (double)tiles / (double)(ceil_div(tiling->total[DIM_C], size[DIM_C]) *
                                                   ceil_div(plan->g.groups, size[DIM_GROUPS]));
@@ -126,7 +127,8 @@ static double makespan(const void *closure, const struct tiling *tiling, int64_t
                 (load / costs->lanes + (x_by_pixel ? 3 : 12) / (double)(size[DIM_W] + halo(plan, 2)));
     if (!(pointwise && is_planar_f32(&p->y)) && !plan->by_lines)
         each += outputs * vectors *
-                ((y_by_pixel ? 1.5 * costs->transpose : costs->copy) + 8.0 * costs->lanes / (double)size[DIM_W]);
+                ((y_by_pixel ? 2 * costs->transpose : costs->copy) + (p->activation.kind ? costs->store : 0) +
+                 8.0 * costs->lanes / (double)size[DIM_W]);
     each = (each + parts * (costs->product + lines * costs->product / 3)) * (double)size[DIM_GROUPS] +
            parts * inputs * taps + costs->tile * (1 + parts * (double)all_folds(plan) / 4);
     return equal_makespan(each * (double)tiles, tiles, workers);
@@ -139,11 +141,12 @@ static void estimate_any(const struct problem *p, bool exact, struct planar_plan
     plan->g = p->g.transposed ? with_taps_reversed(p->g) : p->g;
     cut_taps(plan);
     shape_tile(p, plan);
+    plan->outline.skips_padding = part_taps(plan) < kernel_volume(&p->g) && p->g.padding_mode == PAD_ZEROS;
     plan->dots = !exact && span_of(plan, plan->tiling.total) <= min64(MOST_DOTS, machine.costs.lanes - 2) &&
                  plan->inputs * part_taps(plan) >= 64;
     plan->outline.cycles = makespan(&(struct job){p, plan}, &plan->tiling, 1);
-    if (exact || plan->dots || p->g.in_channels == 0 || !can_sum_in_y(p) || view_is_channels_last(&p->y) ||
-        p->y.shape[DIM_W] == 1)
+    if (exact || plan->dots || plan->outline.skips_padding || p->g.in_channels == 0 || !can_sum_in_y(p) ||
+        view_is_channels_last(&p->y) || p->y.shape[DIM_W] == 1)
         return;
     plan->by_lines = true;
     const double cycles = makespan(&(struct job){p, plan}, &plan->tiling, 1);
@@ -191,7 +194,8 @@ struct tile {
     struct upcoming *upcoming;
 };
 
-static void load_folds(struct tile *t) {
+/* Returns false, without loading, where a part of a long kernel meets nothing but padding. */
+static bool load_folds(struct tile *t) {
     const struct planar_plan *plan = t->plan;
     const struct problem *p = t->p;
     t->input = t->planes;
@@ -201,13 +205,16 @@ static void load_folds(struct tile *t) {
         const struct axis *axis = &plan->g.axes[d - DIM_D];
         t->input.start[d] = t->planes.start[d] * axis->stride + t->taps.start[d] * axis->dilation - axis->pad;
         t->input.step[d] = t->input.count[d] > 1 ? axis->stride : 1;
+        const int64_t last =
+            t->input.start[d] + (t->input.count[d] - 1) * axis->stride + (plan->folds[d - DIM_D] - 1) * axis->dilation;
+        if (plan->outline.skips_padding && (last < 0 || t->input.start[d] >= axis->in)) return false;
     }
     if (all_folds(plan) == 1 && has_plain_input(p) && is_planar_f32(&p->x) && is_inside(&p->g, &t->input)) {
         t->source = stage_in_place(&p->x, &t->input);
         if (stage_pixel_stride(&t->source, &t->input) == 1) {
             const int64_t channel = t->source.stride[DIM_C];
             t->source = stage_by_channel(t->source.data, &t->input, channel);
-            return;
+            return true;
         }
     }
     t->source = stage_by_channel(t->scratch + plan->at_source, &t->input, padded_row(box_pixels(&t->input)));
@@ -220,6 +227,7 @@ static void load_folds(struct tile *t) {
         stage.data += i * t->fold;
         load_input(p, &box, &stage, NULL);
     }
+    return true;
 }
 
 /* In the order of the weights in memory, which for a transposed convolution is that of reversed taps. */
@@ -285,7 +293,7 @@ static void multiply_lines(const struct tile *t, struct product product) {
 
 static void add_part(struct tile *t) {
     int64_t *terms = (int64_t *)(t->scratch + t->plan->at_terms);
-    load_folds(t);
+    if (!load_folds(t)) return;
     index_terms(t, terms);
     const int64_t outputs = t->taps.count[DIM_N], inputs = t->taps.count[DIM_C],
                   n = t->plan->by_lines ? t->sums.box.count[DIM_W] : span_of(t->plan, t->sums.box.count);
@@ -355,7 +363,7 @@ static void start_sums(struct tile *t) {
     }
     if (t->plan->by_lines) sums->stage = stage_in_place(&p->y, &sums->box), sums->values = NULL;
     /* Otherwise the first product adds the bias. */
-    t->started = t->plan->exact || p->g.in_channels == 0;
+    t->started = t->plan->exact || t->plan->outline.skips_padding || p->g.in_channels == 0;
     for (int64_t c = 0; c < sums->box.count[DIM_C] && t->started; c++)
         elementwise_kernels()->fill(sums->stage.data + c * sums->stage.stride[DIM_C], span_of(t->plan, sums->box.count),
                                     p->biases + sums->box.start[DIM_C] + c, 1);

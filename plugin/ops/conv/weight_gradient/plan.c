@@ -193,7 +193,7 @@ void weight_gradient_plan(const struct problem *given, struct weight_plan *plan)
     const struct geometry *g = &p->g;
     *plan = (struct weight_plan){.forms = {DIRECT_FORM, DIRECT_FORM, DIRECT_FORM},
                                  .weights = tiling_new(),
-                                 .depthwise = g->in_channels == 1 && g->out_channels == 1 && g->groups >= 4};
+                                 .depthwise = g->in_channels == 1 && g->out_channels == 1 && g->groups > 1};
     struct tiling *weights = &plan->weights;
     int64_t *size = weights->size;
     struct polyphase axes[3];
