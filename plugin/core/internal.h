@@ -20,6 +20,7 @@ struct shelf {
     _Atomic(struct record *) records[KEPT_RECORDS];
     _Atomic uint64_t keys[KEPT_RECORDS]; /* only hints: a record has its own */
     atomic_uint turn;
+    atomic_size_t largest; /* the bytes of the largest record so far */
 };
 void release_memory(struct call *call);
 void shelf_clear(struct shelf *shelf);

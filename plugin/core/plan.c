@@ -77,8 +77,9 @@ struct shelf *plan_shelf(TenonPlan *plan) {
     return &plan->shelf;
 }
 
+/* Records come and go, and a host counts on a size that never falls. So they count as the most that they can be. */
 size_t plan_bytes(const TenonPlan *plan) {
-    return plan ? plan->bytes : 0;
+    return plan ? plan->bytes + KEPT_RECORDS * plan->shelf.largest : 0;
 }
 
 const struct view *plan_constant(const TenonPlan *plan, int input) {

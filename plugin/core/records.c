@@ -6,6 +6,7 @@
 
 struct allocation {
     struct allocation *next;
+    size_t total; /* its bytes and those of all that follow */
     max_align_t data[];
 };
 
@@ -23,6 +24,7 @@ void *call_allocate(struct call *call, size_t bytes) {
         return NULL;
     }
     allocation->next = owner->allocations;
+    allocation->total = sizeof *allocation + bytes + (allocation->next ? allocation->next->total : 0);
     owner->allocations = allocation;
     return allocation->data;
 }
@@ -65,6 +67,8 @@ void release_memory(struct call *call) {
         return;
     }
     struct shelf *shelf = plan_shelf(call->plan);
+    for (size_t seen = shelf->largest; seen < call->allocations->total;)
+        if (atomic_compare_exchange_weak(&shelf->largest, &seen, call->allocations->total)) break;
     unsigned slot = 0;
     while (slot < KEPT_RECORDS && shelf->records[slot]) slot++;
     if (slot == KEPT_RECORDS) slot = shelf->turn++ % KEPT_RECORDS;

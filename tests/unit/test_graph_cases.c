@@ -345,6 +345,21 @@ static void the_workspace_holds_only_what_is_live(void) {
     CU_ASSERT(needs.workspace_bytes < 2 * 4000 + 256);
 }
 
+static void a_plan_counts_the_schedules_that_it_keeps(void) {
+    enum { NODES = 500, LEAST_BYTES_A_NODE = 256 };
+    const TenonOperator *op = find_operator("graph");
+    const TenonArg input = tensor_arg(ramp(SHAPE(1000), 0, 0));
+    TenonArg output = tensor_arg(ramp(SHAPE(1000), 0, 0));
+    const TenonAttr program = STRING("program", repeated("v0 = input(0);", "v%d = sin(v%d);", NODES, "output(v500)"));
+    const TenonCall call = {TENON_CALL_SIZE, &input, 1, &output, 1, &program, 1};
+    TenonPlan *plan;
+    CU_ASSERT_EQUAL_FATAL(op->create(op, &call, NULL, &plan), TENON_OK);
+    TenonNeeds needs = {.size = TENON_NEEDS_SIZE};
+    for (int i = 0; i < 2; i++) CU_ASSERT_EQUAL(op->query(op, plan, &call, NULL, &needs), TENON_OK);
+    CU_ASSERT(needs.plan_bytes > (size_t)NODES * LEAST_BYTES_A_NODE);
+    op->destroy(op, plan);
+}
+
 /* ---- Refusals ---- */
 
 static void a_message_names_the_node_and_the_rule(void) {
@@ -419,4 +434,5 @@ TEST_MAIN(TEST(groups_stay_apart), TEST(same_padding_counts_dilation_and_puts_th
           TEST(cells_move_as_the_hosts_move_them), TEST(sums_and_norms), TEST(functions_are_accurate_everywhere),
           TEST(each_lstm_packs_its_own_weights), TEST(a_plan_serves_any_program_and_length_without_growing),
           TEST(a_kept_schedule_holds_nothing_of_the_hosts), TEST(the_workspace_holds_only_what_is_live),
-          TEST(a_message_names_the_node_and_the_rule), TEST(the_longest_program_runs_and_a_longer_one_is_declined))
+          TEST(a_plan_counts_the_schedules_that_it_keeps), TEST(a_message_names_the_node_and_the_rule),
+          TEST(the_longest_program_runs_and_a_longer_one_is_declined))
