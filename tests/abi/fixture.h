@@ -49,6 +49,10 @@ static inline TenonStatus problem_run(TenonRegistry *registry, struct problem *p
 static const char *const shared_problems[] = {
     "lstm x=6x9x40 weight_ih=1024x40 weight_hh=1024x128 bias_ih=1024 weight_hr=128x256 y=: h_n=: c_n=:",
     "lstm x=12x1x64 weight_ih=1024x64 weight_hh=1024x256 weight_ih[1]=1024x256 weight_hh[1]=1024x256 y=:",
+    "conv x=1x32x48x48 weight=32x32x3x3 padding=1",
+    "conv_backward dy=1x24x2000 x=1x24x2000 weight=24x24x5 padding=2 padding_mode=circular dx=: dweight=: dbias=:",
+    ("graph input=1x24x48x48 weight=24x24x3x3 output=: program=x=input(0);w=weight(0);c=conv(x,w,padding=1);"
+     "n=instance_norm(c);a=silu(n);d=conv(a,w,padding=1);y=resize(d,scales=[2,2],mode=linear);output(y)"),
     "max_pool x=1x24x80x80 kernel=3 stride=2 indices=:",
     "max_unpool x=2x32x24x24:cl indices=2x32x24x24:cl:i64:0..2303 kernel=2",
     "avg_unpool x=1x24x40x40 kernel=2",

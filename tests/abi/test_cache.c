@@ -301,7 +301,7 @@ static void layers_are_counted_and_share_equal_weights(void) {
 }
 
 static void the_default_limit_follows_the_memory(void) {
-#if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__) /* A sanitizer maps terabytes. */
+#ifndef TENON_SANITIZED /* A sanitizer maps terabytes. */
     struct rlimit before;
     REQUIRE(getrlimit(RLIMIT_AS, &before) == 0);
     REQUIRE(setrlimit(RLIMIT_AS, &(struct rlimit){400 * MEGABYTE, before.rlim_max}) == 0);

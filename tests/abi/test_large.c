@@ -91,6 +91,35 @@ static void check(const char *large, const char *small, int64_t shift) {
 #define PAST_2_31 "2147487744" /* 2^31 + 4096 */
 #define SHIFT ((int64_t)1 << 31)
 
+/* Padding at the start only, so that no output outside the corner reads it. */
+static void conv(void) {
+#define CONV_WIDE(size) "conv x=1x16x" size ":bf16:cl weight=8x16x3x3:bf16 padding=2 padding_end=0"
+    CHECK(CONV_WIDE, "11600x11600", "9x9", 0);
+#define CONV_THIN(size) "conv x=1x1x" size ":bf16 weight=1x1x5:bf16 padding=4 padding_end=0"
+    CHECK(CONV_THIN, PAST_2_31, "100", 0);
+#define CONV_STRIDED(size) "conv x=1x8x" size ":bf16 weight=8x8x2x2x2:bf16 stride=2"
+    CHECK(CONV_STRIDED, "646x646x646", "6x6x6", 0);
+#define CONV_DEPTHWISE(size) "conv x=" size ":bf16:cl weight=32x1x3x3:bf16 stride=2 padding=2 padding_end=0 groups=32"
+    CHECK(CONV_DEPTHWISE, "1030x32x256x256", "1x32x10x10", 0);
+}
+
+static void conv_backward(void) {
+#define GRADIENTS(dy, x) \
+    "conv_backward dy=1x4x" dy ":bf16 x=1x16x" x ":bf16 weight=4x16x3x3:bf16 stride=2 dx=: dweight=: dbias=:"
+    check(GRADIENTS("5800x5800", "11601x11601"), GRADIENTS("9x9", "19x19"), 0);
+}
+
+/* The first program stores a value past 2^31 elements, and the second writes one. */
+static void graph(void) {
+#define STORED(size)                                                                            \
+    "graph input=1x16x" size                                                                    \
+    ":bf16:cl weight=16x16x1x1 weight[1]=2x16x2x2 output=:bf16 output[1]=: program=x=input(0);" \
+    "u=weight(0);v=weight(1);s=sin(x);c=conv(s,u);a=add(c,x);y=conv(a,v,stride=2);t=sum(a,axes=[2,3]);output(y,t)"
+    CHECK(STORED, "11600x11600", "10x10", 0);
+#define MAPPED(size) "graph input=1x1x" size ":bf16 output=:bf16 program=x=input(0);r=relu(x);y=add(r,x);output(y)"
+    CHECK(MAPPED, PAST_2_31, "4096", 0);
+}
+
 static void conv_transpose(void) {
 #define WIDE(size) "conv_transpose x=1x16x" size ":bf16:cl weight=16x16x4x4:bf16 stride=2"
     CHECK(WIDE, "5800x5800", "9x9", 0);
@@ -175,8 +204,9 @@ static void convert(void) {
 
 int main(int argc, char **argv) {
     const CU_TestInfo tests[] = {
-        TEST(conv_transpose), TEST(conv_transpose_backward), TEST(lstm),   TEST(lstm_backward), TEST(max_pool),
-        TEST(max_unpool),     TEST(pool_gradients),          TEST(convert)};
+        TEST(conv),   TEST(conv_backward), TEST(graph),    TEST(conv_transpose), TEST(conv_transpose_backward),
+        TEST(lstm),   TEST(lstm_backward), TEST(max_pool), TEST(max_unpool),     TEST(pool_gradients),
+        TEST(convert)};
     registry = registry_with(NULL);
     const int status = run_tests(argc, argv, tests, COUNT_OF(tests));
     tenon_registry_destroy(registry);

@@ -64,6 +64,13 @@ static size_t workspace_of(const char *text) {
 }
 
 static void workspace_does_not_grow_with_the_image(void) {
+    CU_ASSERT(workspace_of("conv x=1x128x20000x20000 weight=64x128x3x3 padding=1 padding_mode=reflect") < 32 << 20);
+    CU_ASSERT(workspace_of("conv x=1x32x900x900x900:cl weight=32x32x3x3x3 stride=2") < 32 << 20);
+    CU_ASSERT(workspace_of("conv x=1x128x100000000 weight=128x128x11 dilation=5") < 32 << 20);
+    CU_ASSERT(workspace_of("conv_backward dy=1x64x20000x20000 x=1x64x20000x20000 weight=64x64x3x3 padding=1 dx=: "
+                           "dweight=: dbias=:") < 32 << 20);
+    CU_ASSERT(workspace_of("graph input=1x64x20000x20000 weight=64x64x3x3 output=: program=x=input(0);w=weight(0);"
+                           "s=sin(x);c=conv(s,w,padding=1);y=add(c,x);output(y)") < 32 << 20);
     CU_ASSERT(workspace_of("conv_transpose x=1x128x20000x20000 weight=128x64x4x4 stride=2 padding=1") < 32 << 20);
     CU_ASSERT(workspace_of("conv_transpose x=1x512x100000000 weight=512x1x16 stride=8") < 32 << 20);
     CU_ASSERT(workspace_of("max_pool x=1x64x20000x20000 kernel=2 indices=:") < 32 << 20);

@@ -205,5 +205,44 @@ static void changing_shapes_and_weights_leave_memory_flat(void) {
     tenon_registry_destroy(registry);
 }
 
+/* Each call has an image size that no earlier one had, so whatever is kept for a size piles up. */
+static void run_new_size(TenonRegistry *registry, int call, int calls) {
+    enum { SHUFFLE = 1237 }; /* a prime, so that large and small sizes come mixed */
+    const int number = call * SHUFFLE % calls;
+    char size[32], text[512];
+    if (call % 2) sprintf(size, "%dx%d", 2 + number % 60, 2 + number / 60);
+    else sprintf(size, "%dx%dx%d", 2 + number % 14, 2 + number / 14 % 14, 2 + number / 196);
+    const char *taps = call % 2 ? "3x3" : "3x3x3", *dtype = call / 2 % 2 ? "f32" : "bf16";
+    switch (call / 4 % 5) {
+    case 0: sprintf(text, "conv x=1x16x%s:%s:cl weight=16x16x%s:%s padding=1", size, dtype, taps, dtype); break;
+    case 1: sprintf(text, "conv_transpose x=1x16x%s:%s:cl weight=16x8x%s:%s stride=2", size, dtype, taps, dtype); break;
+    case 2:
+        sprintf(text, "conv_backward dy=1x8x%s:%s x=1x8x%s:%s weight=8x8x%s padding=1 dx=: dweight=:", size, dtype,
+                size, dtype, taps);
+        break;
+    case 3: sprintf(text, "convert x=1x32x%s:%s y=:cl:f16", size, dtype); break;
+    default:
+        sprintf(text,
+                "graph input=1x16x%s:%s weight=16x16x%s output=: program=x=input(0);w=weight(0);v=weight_norm(w,2);"
+                "c=conv(x,v,padding=1);n=instance_norm(c);y=relu(n);output(y)",
+                size, dtype, taps);
+    }
+    struct problem *problem = problem_new(registry, text, 0);
+    REQUIRE(problem_run(registry, problem) == TENON_OK);
+    problem_delete(problem);
+}
+
+static void new_image_sizes_leave_memory_flat(void) {
+    enum { CALLS = 3000, WARM = CALLS / 3 };
+    TenonRegistry *registry = registry_with(NULL);
+    for (int call = 0; call < WARM; call++) run_new_size(registry, call, CALLS);
+    const long heap = live_bytes, resident = resident_bytes();
+    for (int call = WARM; call < CALLS; call++) run_new_size(registry, call, CALLS);
+    printf("heap %+ld KB, resident %+ld KB ... ", (live_bytes - heap) >> 10, (resident_bytes() - resident) >> 10);
+    CU_ASSERT(live_bytes - heap < 2 << 20 && resident_bytes() - resident < 16 << 20);
+    tenon_registry_destroy(registry);
+}
+
 TEST_MAIN(TEST(a_shortage_is_an_error_inside_onednn_too), TEST(a_failed_allocation_is_an_error_and_no_more),
-          TEST(opening_survives_a_failed_allocation), TEST(changing_shapes_and_weights_leave_memory_flat))
+          TEST(opening_survives_a_failed_allocation), TEST(changing_shapes_and_weights_leave_memory_flat),
+          TEST(new_image_sizes_leave_memory_flat))
