@@ -16,6 +16,7 @@ if [[ ! -e $prefix/installed ]]; then
 fi
 
 export CONDA_PREFIX=$prefix # where its Inductor looks for headers
+export LD_PRELOAD=$prefix/lib/libstdc++.so.6 # An installed package finds it by itself, but not the staged one.
 # Some random geometries crash the oneDNN inside older releases, with or without Tenon.
 PYTHONPATH=$build/python:tests exec "$prefix/bin/python" -m pytest -p no:cacheprovider tests/hosts/test_torch_*.py \
     -k "not random_convolutions and not random_transposed" "$@"

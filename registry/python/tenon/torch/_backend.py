@@ -76,6 +76,7 @@ def _compile(table: dict[Any, Any], module: GraphModule, examples: Sequence[Any]
         if inference:
             call_regions(module, how["static_input_idxs"])
         take_apart(module, table)
+    how.pop("get_decomp_fn", None)  # Inductor's own table applies from here on, and ours would keep it from caching.
     compiled: Any = compile_fx_inner(module, examples, **how)
     if not inference and hasattr(compiled, "current_callable"):  # A graph without calls is not compiled.
         compiled.current_callable = partial(_run_recorded, compiled.current_callable)
