@@ -35,10 +35,10 @@ static double makespan(const void *closure, const struct tiling *tiling, int64_t
     return equal_makespan((vectors * each + costs->tile + phases * costs->product) * (double)tiles, tiles, workers);
 }
 
-/* Halves the box, where that loses least of its window's sharing, until it fits in a part of the cache. */
-static void shape_box(struct depthwise_plan *plan) {
+/* Halves the box, where that loses least of its window's sharing, until it fits in that many bytes. */
+static void shape_box(struct depthwise_plan *plan, double bytes) {
     int64_t *size = plan->tiling.size;
-    const double room = machine.l2_bytes / 4 / sizeof(float) / (double)size[DIM_C];
+    const double room = bytes / sizeof(float) / (double)size[DIM_C];
     while (window_pixels(plan, size) + (double)box_cells(size) * (double)plan->axes[2].phases > room) {
         int d = size[DIM_N] > 1 ? DIM_N : size[DIM_D] > size[DIM_H] ? DIM_D : DIM_H;
         if (d != DIM_N && size[DIM_W] > 16 * size[d]) d = DIM_W;
@@ -58,19 +58,23 @@ static void estimate(const struct problem *p, double rival, void *state) {
     for (int a = 0; a < 3; a++) cut_phases(&g->axes[a], g->transposed, a, false, &plan->axes[a]);
     struct tiling *tiling = &plan->tiling;
     *tiling = tiling_of_cells(plan->axes, g->batch);
-    /* Transposing a channels-first image is quickest on long rows of one vector's channels. Small images take more, or
-     * setting tiles up would be most of the work. */
-    const int64_t pixels = p->y.shape[DIM_D] * p->y.shape[DIM_H] * p->y.shape[DIM_W];
-    const int64_t least = view_is_channels_last(&p->x) && kernel_volume(g) < 256 ? 64 : 16;
-    tiling->total[DIM_C] = g->groups, tiling->unit[DIM_C] = 16;
-    tiling->size[DIM_C] = even_part(g->groups, clamp64(8192 / pixels, least, 128), 16);
+    
+    
     plan->clips = has_plain_input(p) && is_f32_by_pixel(&p->x) && g->padding_mode == PAD_ZEROS;
     for (int a = 0; a < 3; a++) {
         const int64_t edges = window_extent(&plan->axes[a], 1) - 1;
         plan->clips &= edges <= MAX_EDGE_CELLS && 3 * edges <= plan->axes[a].cells * plan->axes[a].cell_step;
     }
     plan->outline.multiplies_padding = !plan->clips;
-    shape_box(plan);
+        /* Transposing a channels-first image is quickest on long rows of one vector's channels. Small images take more, or
+     * setting tiles up would be most of the work. With no copy at either end, whole pixels stream best. */
+    const int64_t pixels = p->y.shape[DIM_D] * p->y.shape[DIM_H] * p->y.shape[DIM_W];
+    const int64_t least = view_is_channels_last(&p->x) && kernel_volume(g) < 256 ? 64 : 16;
+    const bool streams = plan->clips && !g->transposed && can_sum_in_y(p) && is_f32_by_pixel(&p->y);
+    tiling->total[DIM_C] = g->groups, tiling->unit[DIM_C] = 16;
+    tiling->size[DIM_C] = even_part(g->groups, streams ? 512 : clamp64(8192 / pixels, least, 128), 16);
+    shape_box(plan, fmin(machine.l2_bytes / (streams ? 1 : 4), MAX_WINDOW_FLOATS * sizeof(float) / 2.0));
+
     const double sums = (double)box_cells(tiling->size) * (double)plan->axes[2].phases;
     if ((window_pixels(plan, tiling->size) + sums) * (double)tiling->size[DIM_C] < MAX_WINDOW_FLOATS)
         plan->outline.cycles = makespan(&(struct sizing){p, plan}, tiling, 1);
