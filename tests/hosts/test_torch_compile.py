@@ -172,6 +172,18 @@ def test_weights_are_checked_unless_frozen(quick):
     assert tenon.stats().keys() == {"graph"}
 
 
+@pytest.mark.filterwarnings("ignore:.*weight_norm. is deprecated")
+def test_the_older_weight_norm_is_not_computed_again_when_frozen(quick):
+    model, x = nn.Sequential(nn.utils.weight_norm(nn.Conv1d(4, 8, 3))), torch.randn(1, 4, 20)
+    compiled = torch.compile(lambda x: model(x), backend="tenon")
+    model[0].weight_g.mul_(2)
+    assert_same((compiled(x), model[0].weight), (model(x), model[0].weight))
+    kept = tenon.torch.freeze(model)[0].weight
+    result = compiled(x)
+    assert model[0].weight.data_ptr() == kept.data_ptr()
+    assert_same(result, model(x))
+
+
 def test_two_models_of_one_class_share_code_but_not_weights(quick):
     x = torch.randn(1, 4, 200)
     for model in [tenon.torch.freeze(Vocoder().eval()) for _ in range(2)] * 2:

@@ -150,7 +150,7 @@ def _parts(hook: WeightNorm, module: nn.Module) -> tuple[Tensor, Tensor]:
     return getattr(module, f"{hook.name}_v"), getattr(module, f"{hook.name}_g")
 
 
-def _weight_norm(v: Tensor, g: Tensor, dim: int) -> Tensor:
+def weight_norm(v: Tensor, g: Tensor, dim: int) -> Tensor:
     """As torch._weight_norm. Whatever traces or transforms the model must see the formula."""
     if (
         torch.compiler.is_compiling()
@@ -195,10 +195,10 @@ def _watch_pytorch() -> None:
     register_optimizer_step_pre_hook(_before_step)
 
     def compute_weight(self: WeightNorm, module: nn.Module) -> Tensor:
-        return _weight_norm(*_parts(self, module), self.dim)
+        return weight_norm(*_parts(self, module), self.dim)
 
     def forward(self: _WeightNorm, weight_g: Tensor, weight_v: Tensor) -> Tensor:
-        return _weight_norm(weight_v, weight_g, self.dim)
+        return weight_norm(weight_v, weight_g, self.dim)
 
     WeightNorm.compute_weight = compute_weight  # type: ignore[method-assign]
     _WeightNorm.forward = forward  # type: ignore[method-assign]

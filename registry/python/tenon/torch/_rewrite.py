@@ -18,7 +18,9 @@ from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from tenon import _core
+from tenon.torch._define import define
 from tenon.torch._eager import eager
+from tenon.torch._freeze import weight_norm
 from tenon.torch._program import dtype_name, interleave
 from tenon.torch._regions import Partition, Region, is_symbolic
 from tenon.torch._translate import KEPT, LAYERS
@@ -61,6 +63,12 @@ _library.define(
 )
 _library.impl("_graph", _graph, "CPU")
 torch.library.register_fake("tenon::_graph", lambda _, inputs, *rest: _allocate(inputs[0], *rest[3:]), lib=_library)
+
+define(
+    "_weight_norm(Tensor v, Tensor g, int dim) -> Tensor",
+    lambda *args: weight_norm(*args).detach(),
+    lambda v, g, dim: torch.empty_like(v),
+)
 
 
 # ---- Editing a graph ----
@@ -134,6 +142,18 @@ def _call(region: Region, anchor: Node, symbols: dict[Any, Node], notes: str) ->
         node.replace_all_uses_with(result)
 
 
+def _reuse_normed_weights(module: GraphModule) -> None:
+    """The older weight_norm stores each weight in its module, so that is an output of the graph. Give the one that
+    `freeze` has computed, if there is one. Nothing else may read it, since Inductor reuses its operands' memory."""
+    for node in module.graph.find_nodes(op="call_function", target=aten._weight_norm_interface.default):
+        v, g, *dim = node.args
+        if len(node.users) != 1 or not v.meta["val"].is_contiguous():
+            continue
+        (weight,) = node.users
+        if weight.args[1] == 0 and all(user.op == "output" for user in weight.users):
+            weight.target, weight.args = torch.ops.tenon._weight_norm.default, (v, g, *(dim or [0]))
+
+
 def take_apart(module: GraphModule, table: dict[Any, Any]) -> None:
     """Decompose by Inductor's table the operators that were kept whole for Tenon."""
     for branch in module.children():  # of torch.cond and its like
@@ -198,4 +218,6 @@ def call_regions(module: GraphModule, static: Sequence[int]) -> None:
         _call(region, starts[region.stage], symbols, "\n".join([_summary(region), *reasons]))
         reasons = []
     note("\n".join(reasons))
+    graph.eliminate_dead_code()
+    _reuse_normed_weights(module)
     graph.eliminate_dead_code()
