@@ -47,7 +47,7 @@ test-python: python
 	$(PYTHON) -m pytest --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder $(PYTEST_FLAGS)
 
 # What a host accepts, and how it rounds, depends on the CPU. These tests compare with the hosts' own kernels.
-AVX2_TESTS = arrays jax_conv onnx_operators torch_hooks torch_ops
+AVX2_TESTS = arrays jax_conv onnx_operators torch_conv torch_hooks torch_ops
 test-avx2: python
 	ATEN_CPU_CAPABILITY=avx2 ONEDNN_MAX_CPU_ISA=AVX2 MKL_ENABLE_INSTRUCTIONS=AVX2 XLA_FLAGS=--xla_cpu_max_isa=AVX2 \
 	TENON_MAX_ISA=avx2 $(PYTHON) -m pytest --numprocesses $(JOBS) --dist loadfile $(AVX2_TESTS:%=tests/hosts/test_%.py)
