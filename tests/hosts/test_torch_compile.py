@@ -128,9 +128,9 @@ def test_so_do_its_elu_and_reflection(quick):
         return F.pad(F.elu(x[..., 2:], 0.5), (3, 0), "reflect"), F.elu(x.mT), F.selu(x), F.pad(x, (-1, 1), "reflect")
 
     x = torch.randn(2, 8, 5000) * torch.logspace(-6, 1, 5000)
-    torch.testing.assert_close(
-        torch.compile(lambda x: between(x), backend="tenon")(x), between(x), rtol=1e-6, atol=0, check_stride=True
-    )
+    results = torch.compile(lambda x: between(x), backend="tenon")(x)
+    assert_same(results, between(x))
+    torch.testing.assert_close(results[0].double(), between(x.double())[0], rtol=1e-6, atol=0)  # also near zero
     assert tenon.stats() == {"graph": 2}
 
 
