@@ -6,7 +6,7 @@
 #include <time.h>
 #include <unistd.h>
 
-static time_t skipped_seconds;
+static _Atomic time_t skipped_seconds; /* Idle workers read the clock too. */
 
 /* Replaces the C library's, so that minutes can pass at once. */
 /* NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name) */
