@@ -112,7 +112,7 @@ check_fuzz() {
 
 check_thread() {
     variant thread "$sanitized -fsanitize=thread" -DCMAKE_C_COMPILER=clang
-    run_tests thread '_(baseline|avx2)$|demo|test_(cli|reload)' test_memory
+    run_tests thread '_(baseline|avx2)$|demo|test_(cli|reload|conv_locality)' test_memory
 }
 
 # No oneDNN for Arm is needed: a stand-in that implements nothing leaves all the work to Tenon's own kernels.
@@ -126,7 +126,7 @@ check_arm() {
     variant arm -O1 -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc \
         -DCMAKE_MODULE_LINKER_FLAGS="-L$build/arm" -DCMAKE_CROSSCOMPILING_EMULATOR=qemu-aarch64 \
         -DONEDNN_LIBRARY="$build/arm/libdnnl.a" -DCUNIT_LIBRARY=/usr/lib/aarch64-linux-gnu/libcunit.a
-    run_tests arm '^test_(conv_tr|lstm|pool|reload)|demo' 'cuda|test_(cli|convert|limits|load|memory)'
+    run_tests arm '^test_(conv_|graph_baseline|lstm|pool|reload)|demo' 'cuda|test_(cli|convert|limits|load|memory)'
 }
 
 check_large() {

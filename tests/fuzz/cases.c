@@ -4,12 +4,39 @@
 #undef TEST_MAIN
 #define TEST_MAIN(...) __attribute__((unused)) static const CU_TestInfo all_tests[] = {__VA_ARGS__};
 
+#if defined(CASE_conv) || defined(CASE_conv_backward)
+#include "tests/unit/support/layer.h"
+
+/* Gives an axis a huge stride or dilation, or both, and the padding that keeps its tensors small. */
+static void stretch_axis(struct layer *d, int a) {
+    const int64_t huge = ((int64_t)1 << random_int(8, 38)) + random_int(-1, 1), how = random_int(1, 3);
+    int64_t spans = 0;
+    if (how & 1) d->dilation[a] = huge, spans += d->kernel[a] - 1;
+    if (how & 2) d->stride[a] = huge, spans += d->ordinary ? random_int(0, 3) : d->in[a] - 1;
+    const int64_t before = random_int(0, spans);
+    d->padding[a] = before * huge + random_int(0, 2);
+    d->padding_end[a] = (spans - before) * huge - (d->ordinary ? 0 : random_int(0, 4));
+}
+
+static struct layer any_layer(bool backward) {
+    const struct layer usual = layer_random(random_int(0, LAYER_KINDS - 1), one_in(8) ? 1e7 : 1e6);
+    if (!one_in(3)) return usual;
+    struct layer d = usual;
+    if (backward) d.mode = ZEROS; /* In the other modes dx is first computed with all its padding. */
+    for (int a = 0; a < d.rank; a++)
+        if (d.rank == 1 || !one_in(3)) stretch_axis(&d, a);
+    bool small = layer_set_shapes(&d);
+    for (int a = 0; a < d.rank; a++) small = small && d.y_shape[a + 2] <= 2 * usual.y_shape[a + 2] + 4;
+    return small ? d : usual;
+}
+#endif
+
 /* NOLINTBEGIN(bugprone-suspicious-include) */
 #if defined(CASE_conv)
 #include "tests/unit/test_conv.c"
 
 bool conv_case(void) {
-    const struct layer d = layer_random(random_int(0, LAYER_KINDS - 1), one_in(8) ? 1e7 : 1e6);
+    const struct layer d = any_layer(false);
     const DLDataType dtype = (DLDataType[]){F32, F32, BF16, F16}[random_int(0, 3)];
     struct test_call call = random_call(&d, dtype);
     if (one_in(4)) call.inputs[3] = tensor_random(dtype, d.rank + 2, d.y_shape, random_layout());
@@ -20,7 +47,7 @@ bool conv_case(void) {
 #include "tests/unit/test_conv_backward.c"
 
 bool conv_backward_case(void) {
-    const struct layer d = layer_random(random_int(0, LAYER_KINDS - 1), one_in(8) ? 1e7 : 1e6);
+    const struct layer d = any_layer(true);
     struct test_call call = random_call(&d, (DLDataType[]){F32, F32, BF16, F16}[random_int(0, 3)]);
     for (int i = 0; i < GRADIENTS; i++) call.outputs[i]->flags = one_in(4) ? TENON_ARG_ADD_TO : 0;
     if (one_in(8)) poison(call.inputs[random_int(DY, WEIGHT)]);
