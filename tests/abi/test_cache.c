@@ -302,9 +302,11 @@ static void layers_are_counted_and_share_equal_weights(void) {
 
 static void the_default_limit_follows_the_memory(void) {
 #ifndef TENON_SANITIZED /* A sanitizer maps terabytes. */
-    struct rlimit before;
+    struct rlimit before, capped;
     REQUIRE(getrlimit(RLIMIT_AS, &before) == 0);
     REQUIRE(setrlimit(RLIMIT_AS, &(struct rlimit){400 * MEGABYTE, before.rlim_max}) == 0);
+    REQUIRE(getrlimit(RLIMIT_AS, &capped) == 0);
+    if (capped.rlim_cur != (rlim_t)400 * MEGABYTE) return; /* qemu-user ignores this limit. */
     TenonRegistry *registry = tenon_registry_create();
     REQUIRE(setrlimit(RLIMIT_AS, &before) == 0 && tenon_registry_open(registry, PROBE_PATH, NULL) == TENON_OK);
     struct problem *problems[3];
