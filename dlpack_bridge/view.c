@@ -84,8 +84,10 @@ static TenonStatus read_strides(struct view *view, const DLTensor *tensor, struc
     const int64_t most = MAX_BYTES / view->item;
     int64_t span = 0;
     for (int d = 0; d < view->ndim; d++) {
-        const int64_t stride = tensor->strides[d];
-        const bool sane = stride >= -most && stride <= most;
+        /* An axis of one may have any stride. A small one hints at the layout, but a loop's last step by a huge one
+         * would wrap its pointer. */
+        const int64_t stride = tensor->strides[d], limit = view->shape[d] == 1 ? INT32_MAX : most;
+        const bool sane = stride >= -limit && stride <= limit;
         view->stride[d] = sane ? stride : 0;
         if (view->shape[d] == 1) continue;
         int64_t reach = 0;

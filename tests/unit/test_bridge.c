@@ -31,6 +31,16 @@ static void bad_tensors_are_refused(void) {
     CU_ASSERT(refused(tensor, 0, TENON_INVALID, "hold at most"));
 }
 
+static void an_axis_of_one_loses_a_huge_stride(void) {
+    float data[4];
+    const DLTensor tensor = {data, {kDLCPU, 0}, 3, F32, (int64_t[]){1, 1, 4}, (int64_t[]){-((int64_t)1 << 50), 4, 1},
+                             0};
+    struct view view;
+    char why[320];
+    CU_ASSERT_EQUAL(view_from_arg(&view, &(TenonArg){&tensor, 0, 0, 0}, VIEW_DATA, why, sizeof why), TENON_OK);
+    CU_ASSERT(view.stride[0] == 0 && view.stride[1] == 4);
+}
+
 enum { ARENA = 2048 };
 
 /* A random view of the arena. `uses` counts how often it covers each byte. */
@@ -76,4 +86,5 @@ static void bytes_are_copied_between_any_strides(void) {
     }
 }
 
-TEST_MAIN(TEST(bad_tensors_are_refused), TEST(overlap_is_exact), TEST(bytes_are_copied_between_any_strides))
+TEST_MAIN(TEST(bad_tensors_are_refused), TEST(an_axis_of_one_loses_a_huge_stride), TEST(overlap_is_exact),
+          TEST(bytes_are_copied_between_any_strides))
