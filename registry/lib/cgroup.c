@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* A file's first or second number. "No limit" is spelled as a missing file, "max" or -1, and is returned as infinity. */
+/* A file's first or second number. "No limit" is a missing file, "max" or -1, and is returned as infinity. */
 static double read_number(const char *folder, const char *name, bool second) {
     char path[PATH_MAX + 32], text[64] = "", *end;
     snprintf(path, sizeof path, "%s/%s", folder, name);

@@ -160,7 +160,8 @@ void tenon_parallel_for(void *pool, int64_t count, TenonTask task, void *closure
     const int64_t most = pool ? *(const int64_t *)pool : MAX_THREADS;
     struct mailbox *helpers[MAX_THREADS - 1];
     int64_t hired = 0;
-    for (int64_t i = 0, workers = tenon_get_num_threads() - 1; i < workers && hired + 1 < count && hired + 1 < most; i++)
+    for (int64_t i = 0, workers = tenon_get_num_threads() - 1; i < workers && hired + 1 < count && hired + 1 < most;
+         i++)
         if (reserve(&mailboxes[i])) helpers[hired++] = &mailboxes[i];
 
     _Atomic int64_t next = hired + 1;

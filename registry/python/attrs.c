@@ -35,7 +35,8 @@ static bool read_value(TenonAttr *attr, union numbers *numbers, PyObject *value)
         attr->count = (uint32_t)length;
         return attr->values && length <= UINT32_MAX;
     }
-    if (PyBytes_CheckExact(value) && PyBytes_Size(value) % sizeof(int64_t) == 0) { /* Any number of integers, as they lie in memory. */
+    /* Any number of integers, as they lie in memory. */
+    if (PyBytes_CheckExact(value) && PyBytes_Size(value) % sizeof(int64_t) == 0) {
         attr->type = TENON_ATTR_INTS;
         attr->values = PyBytes_AsString(value);
         attr->count = (uint32_t)(PyBytes_Size(value) / sizeof(int64_t));

@@ -58,15 +58,14 @@ static void estimate(const struct problem *p, double rival, void *state) {
     for (int a = 0; a < 3; a++) cut_phases(&g->axes[a], g->transposed, a, false, &plan->axes[a]);
     struct tiling *tiling = &plan->tiling;
     *tiling = tiling_of_cells(plan->axes, g->batch);
-    
-    
+
     plan->clips = has_plain_input(p) && is_f32_by_pixel(&p->x) && g->padding_mode == PAD_ZEROS;
     for (int a = 0; a < 3; a++) {
         const int64_t edges = window_extent(&plan->axes[a], 1) - 1;
         plan->clips &= edges <= MAX_EDGE_CELLS && 3 * edges <= plan->axes[a].cells * plan->axes[a].cell_step;
     }
     plan->outline.multiplies_padding = !plan->clips;
-        /* Transposing a channels-first image is quickest on long rows of one vector's channels. Small images take more, or
+    /* Transposing a channels-first image is quickest on long rows of one vector's channels. Small images take more, or
      * setting tiles up would be most of the work. With no copy at either end, whole pixels stream best. */
     const int64_t pixels = p->y.shape[DIM_D] * p->y.shape[DIM_H] * p->y.shape[DIM_W];
     const int64_t least = view_is_channels_last(&p->x) && kernel_volume(g) < 256 ? 64 : 16;

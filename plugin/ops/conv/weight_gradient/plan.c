@@ -13,7 +13,7 @@ enum {
     NEEDED_TILES = 16,
     WANTED_TILES = 32,
     MAX_PARTIAL_FLOATS = 1 << 20,
-        MAX_NEEDED_FLOATS = 4 * MAX_PARTIAL_FLOATS,
+    MAX_NEEDED_FLOATS = 4 * MAX_PARTIAL_FLOATS,
     MAX_TAPS = 1024,
     MAX_REACH = 4096,
     MAX_WINDOW_FLOATS = 1 << 20
@@ -82,10 +82,12 @@ static void weigh_parts(struct search *s, const struct axis_form forms[3], const
     const double parts = (double)(g->groups * ceil_div(g->in_channels, inputs) * ceil_div(g->out_channels, outputs));
     /* Few parts are split, and each split ends with a pass over its sums. An odd number leaves a worker waiting. */
     const double ending = sums * (point_cycles(forms) + costs->store + 3 * spill_cycles(2 * sums * vector));
-        double cycles = (parts > 1 && parts < 8 ? ceil(parts / 2) * 2 : parts) *
+    double cycles = (parts > 1 && parts < 8 ? ceil(parts / 2) * 2 : parts) *
                     (cells * cell + ending * fmax(1, fmin(NEEDED_TILES / parts, cells * cell / ending / 8)));
     /* A part whose partial sums leave no room for enough splits would keep a larger machine half idle. */
-    if (parts < NEEDED_TILES && (double)(inputs * outputs) * (double)kernel_volume(g) > MAX_NEEDED_FLOATS / NEEDED_TILES) cycles *= 1.15;
+    if (parts < NEEDED_TILES &&
+        (double)(inputs * outputs) * (double)kernel_volume(g) > MAX_NEEDED_FLOATS / NEEDED_TILES)
+        cycles *= 1.15;
 
     if (cycles >= 0.999 * s->plan->outline.cycles || sums * costs->lanes > MAX_PARTIAL_FLOATS) return;
     s->plan->outline.cycles = cycles;
@@ -173,7 +175,8 @@ static int64_t count_splits(const struct weight_plan *plan, int64_t parts, int64
     const double least_cycles = 2 * machine.costs.wake + 6 * (double)plan->sums_floats;
     int64_t splits = 1;
     for (; 2 * splits <= boxes && parts * splits < WANTED_TILES; splits *= 2) {
-        const int64_t tiles = parts * splits, room = tiles < NEEDED_TILES || tiles % 2 ? MAX_NEEDED_FLOATS : MAX_PARTIAL_FLOATS;
+        const int64_t tiles = parts * splits,
+                      room = tiles < NEEDED_TILES || tiles % 2 ? MAX_NEEDED_FLOATS : MAX_PARTIAL_FLOATS;
         if (2 * tiles * plan->sums_floats > room || plan->outline.cycles / (double)tiles < least_cycles) break;
     }
     return splits;
