@@ -33,8 +33,7 @@ static void bad_tensors_are_refused(void) {
 
 static void an_axis_of_one_loses_a_huge_stride(void) {
     float data[4];
-    const DLTensor tensor = {data, {kDLCPU, 0}, 3, F32, (int64_t[]){1, 1, 4}, (int64_t[]){-((int64_t)1 << 50), 4, 1},
-                             0};
+    DLTensor tensor = {data, {kDLCPU, 0}, 3, F32, (int64_t[]){1, 1, 4}, (int64_t[]){-((int64_t)1 << 50), 4, 1}, 0};
     struct view view;
     char why[320];
     CU_ASSERT_EQUAL(view_from_arg(&view, &(TenonArg){&tensor, 0, 0, 0}, VIEW_DATA, why, sizeof why), TENON_OK);

@@ -86,7 +86,7 @@ static void weigh_parts(struct search *s, const struct axis_form forms[3], const
                     (cells * cell + ending * fmax(1, fmin(NEEDED_TILES / parts, cells * cell / ending / 8)));
     /* A part whose partial sums leave no room for enough splits would keep a larger machine half idle. */
     if (parts < NEEDED_TILES &&
-        (double)(inputs * outputs) * (double)kernel_volume(g) > MAX_NEEDED_FLOATS / NEEDED_TILES)
+        (double)(NEEDED_TILES * inputs * outputs) * (double)kernel_volume(g) > MAX_NEEDED_FLOATS)
         cycles *= 1.15;
 
     if (cycles >= 0.999 * s->plan->outline.cycles || sums * costs->lanes > MAX_PARTIAL_FLOATS) return;
