@@ -201,8 +201,8 @@ def test_pool_without_indices(seed):
         attributes["count_include_pad"] = int(rng.integers(2))
     x = floats(rng, 2, 3, *draw(rng, 5, [70, 21, 9][rank - 1], rank))
     shapes, ceil_mode = "static" if same else SHAPES[rng.integers(3)], int(rng.integers(2))
-    if ort.__version__.startswith("1.24.") and rank == 3 and ceil_mode and attributes.get("count_include_pad"):
-        pytest.skip("this release divides a 3D window past the padding by another count")
+    if ort.__version__.startswith("1.24.") and rank == 3 and attributes.get("count_include_pad"):
+        pytest.skip("this release miscounts the padding at the end of a 3D window")
     assert_as_stock(*one_node(op, {"x": x}, "y", (), shapes, auto_pad=auto_pad, ceil_mode=ceil_mode, **attributes))
 
 
