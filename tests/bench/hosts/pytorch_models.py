@@ -38,7 +38,9 @@ def model(case, inputs, *, use="stock", backend=None, frozen=False):
 
     def set_up():
         attach(use, module.train(train))
-        torch._inductor.config.freezing = frozen and backend == "inductor"
+        # A model with nothing for Tenon goes to Inductor whole, and so gets the same settings on both sides.
+        idle = not any(isinstance(layer, torch.nn.modules.conv._ConvNd) for layer in module.modules())
+        torch._inductor.config.freezing = frozen and (backend == "inductor" or idle)
         if frozen and backend == "tenon":
             tenon.torch.freeze(module)
         forward = torch.compile(module, backend=backend) if backend else module
