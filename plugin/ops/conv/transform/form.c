@@ -228,7 +228,10 @@ static bool take_room(const struct geometry *g, const struct polyphase axes[3], 
 /* Adds the quickest form, unless that is the direct one or is there already. */
 static void add_form(const struct geometry *g, const struct polyphase axes[3], double cells, double *room,
                      struct menu *menu) {
-    const double side = g->rank == 1 ? cells : g->rank == 2 ? sqrt(cells) : cbrt(cells);
+    double side = g->rank == 1 ? cells : g->rank == 2 ? sqrt(cells) : cbrt(cells);
+    /* What is upsampled is often a batch of small images. */
+    if (g->transposed && g->rank > 1 && !has_unit_strides(g)) side = fmin(side, 24);
+
     /* The search leaves out the padding of a pack, so a form may turn out too large. */
     for (int attempt = 0; attempt < 3; attempt++) {
         struct search s = {g, cells, side, *room * (1 - 0.25 * attempt), INFINITY, {.words = (int)g->in_channels}};
@@ -264,9 +267,12 @@ struct menu weight_menu(const struct problem *p, const struct polyphase axes[3])
     /* The larger a model's weight, the fewer pixels it usually meets. */
     const double many = fmin(g->rank == 1 ? fmax(6e8 / weights, 256) : fmax(2e9 / weights, 1024), 1e5),
                  few = g->rank == 1 ? 64 : 128;
-    if (!is_integer(p) && repays_transforms(g, axes)) add_form(g, axes, many, &room, &menu);
     const struct form direct = direct_form(g, p->weight.item == 1 ? DTYPE_U8 : DTYPE_F32);
-    menu.keeps_direct = take_room(g, axes, &direct, &room);
+    /* A huge upsampling weight sits at a bottleneck of few pixels, so its direct form has the first claim. */
+    menu.keeps_direct = g->transposed && weights > 4e6 && take_room(g, axes, &direct, &room);
+    if (!is_integer(p) && repays_transforms(g, axes)) add_form(g, axes, many, &room, &menu);
+    menu.keeps_direct = menu.keeps_direct || take_room(g, axes, &direct, &room);
+
     if (menu.count) add_form(g, axes, few, &room, &menu);
     return menu;
 }
