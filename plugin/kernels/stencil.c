@@ -41,15 +41,13 @@ INLINE void apply_cells(const struct stencil *s, const float *x, float *y, int64
     for (int i = 0; i < cells; i++) vec_store_n(y + i * step + c, vec_at_most(vec_at_least(sums[i], least), most), n);
 }
 
-/* Goes down strips of columns, whose inputs stay in L1. The last steps back over the one before, so that it is whole.
- */
+/* The last block of a row steps back over the one before, so that it is whole. */
 INLINE void apply_rows(const struct stencil *s, const int cells) {
     const int64_t channels = s->channels, width = s->counts[2];
     for (int64_t d = 0; d < s->counts[0]; d++) {
-        for (int64_t next = 0; next < width; next += cells) {
-            const int64_t w = next < width - cells ? next : width - cells;
-            for (int64_t h = 0; h < s->counts[1]; h++) {
-
+        for (int64_t h = 0; h < s->counts[1]; h++) {
+            for (int64_t next = 0; next < width; next += cells) {
+                const int64_t w = next < width - cells ? next : width - cells;
                 const float *x = s->x + d * s->x_strides[0] + h * s->x_strides[1] + w * s->x_strides[2];
                 float *y = s->y + d * s->y_strides[0] + h * s->y_strides[1] + w * s->y_strides[2];
                 int64_t c = 0;
