@@ -87,7 +87,7 @@ GROUPS = {
     "ONNX models": [
         Measure("The first eight / the better of ONNX Runtime and OpenVINO", "models", RUNTIMES, "tenon_onnx", 2.3, 1.7,
                 cases=named(*EIGHT)),
-        Measure("Four that nothing was tuned to / the same", "models_unseen", RUNTIMES, "tenon_onnx", 2.3, 1.7),
+        Measure("Four held-out models / the same", "models_unseen", RUNTIMES, "tenon_onnx", 2.3, 1.7),
         Measure("Voices on sentences / the same", "models_other", RUNTIMES, "tenon_onnx", each=2, cases="sentences"),
         Measure("nnU-Net 2D and the VAE / MNN", "models", ("mnn",), "tenon_onnx", 1.4),
         Measure("ResNet-50 / ONNX Runtime", "models_other", ORT, "tenon_onnx", 1.25, cases=named("resnet50")),
@@ -104,12 +104,12 @@ GROUPS = {
     ],
     "PyTorch models": [
         Measure("`enable()`, the six / PyTorch", "models", STOCK, "tenon_enable", 2, 1.4, cases=named(*SIX)),
-        Measure("`enable()`, four that nothing was tuned to / PyTorch", "models_unseen", STOCK, "tenon_enable"),
+        Measure("`enable()`, four held-out models / PyTorch", "models_unseen", STOCK, "tenon_enable"),
         Measure("`enable()`, ResNet-50, MobileNetV2, a codec's one frame / PyTorch", "models_other", STOCK,
                 "tenon_enable", each=1, cases=named("resnet50", "mobilenetv2", "encodec_frame")),
         Measure("Compiled and frozen, the six and Mimi / the better of eager and Inductor", "models", COMPILERS,
                 "tenon_compile", 3, 2, cases=SEVEN),
-        Measure("The same, four that nothing was tuned to", "models_unseen", COMPILERS, "tenon_compile",
+        Measure("The same, four held-out models", "models_unseen", COMPILERS, "tenon_compile",
                 cases=named(*UNSEEN)),
         ceiling("Time not frozen, over frozen", "models", "tenon_unfrozen", "tenon_compile", each=1.1),
         ceiling("Time compiled, over Tenon's in ONNX Runtime", "models", "tenon_compile", "tenon_onnx", each=1.1),
