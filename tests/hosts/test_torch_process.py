@@ -1,5 +1,6 @@
 """Signals, threads and forks under tenon.torch.enable()."""
 
+import gc
 import os
 import signal
 import sys
@@ -47,6 +48,7 @@ def test_a_signal_handler_s_exception_arrives(make, error):
         raise error("stop")
 
     before = signal.signal(signal.SIGALRM, handler)
+    gc.disable()  # Python drops an exception in a collection's callbacks and finalizers, such as JAX's.
     try:
         with enabled():
             step()
@@ -57,6 +59,7 @@ def test_a_signal_handler_s_exception_arrives(make, error):
                     while not handled:
                         step()
     finally:
+        gc.enable()
         signal.signal(signal.SIGALRM, before)
 
 
