@@ -1,5 +1,5 @@
 # libtenon: the host's side of the plugin interface.
-add_library(tenon SHARED answers.c cache.c cgroup.c registry.c run.c stats.c threads.c weights.c workspace.c)
+add_library(tenon SHARED answers.c cache.c cgroup.c mailbox.c registry.c run.c stats.c threads.c weights.c workspace.c)
 target_include_directories(tenon PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
 target_link_libraries(tenon PUBLIC tenon_abi PRIVATE tenon_bridge Threads::Threads ${CMAKE_DL_LIBS} m)
 # The default threads stay for the life of the process, so their code must outlive dlclose.

@@ -2,6 +2,7 @@
 #ifndef TENON_REGISTRY_INTERNAL_H
 #define TENON_REGISTRY_INTERNAL_H
 
+#include "registry/lib/clock.h"
 #include "registry/lib/digest.h"
 
 #include <stdatomic.h>
@@ -145,10 +146,6 @@ void workspace_return(struct workspaces *workspaces, void *memory);
 
 /* Frees those that no call is using. */
 void workspaces_free(struct workspaces *workspaces);
-
-/* ---- The default threads (threads.c) ---- */
-
-uint64_t clock_nanoseconds(void);
 
 /* ---- Statistics (stats.c) ---- */
 

@@ -1,5 +1,5 @@
 # The XLA FFI handler behind tenon.jax.
-add_library(tenon_jax MODULE handler.c team.c)
+add_library(tenon_jax MODULE handler.c team.c ../../lib/mailbox.c)
 target_link_libraries(tenon_jax PRIVATE tenon)
 set_target_properties(tenon_jax PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${TENON_PYTHON_STAGE} INSTALL_RPATH $ORIGIN)
 if(SKBUILD)

@@ -155,11 +155,12 @@ static TenonStatus run(const struct xla_frame *frame, TenonContext *context, str
         if (attr->type == TENON_ATTR_INTS && attr->count == 0)
             *attr = (TenonAttr){attr->name, TENON_ATTR_INTS, first->ndim, first->shape};
     for (int64_t i = 0; i < frame->outputs.count; i++) ask_for_huge_pages(&outputs->tensors[i].dl);
-    if (!team_begin(frame, context)) return TENON_NO_MEMORY;
+    struct team team;
+    team_begin(&team, frame, context);
     const TenonCall call = {TENON_CALL_SIZE, inputs->list, inputs->count, outputs->list,
                             outputs->count,  attrs.list,   attrs.count};
     const TenonStatus status = tenon_run(registry, name, &call, context, *(const int64_t *)flags.values);
-    team_end(context);
+    team_end(&team);
     return status;
 }
 

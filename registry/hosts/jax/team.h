@@ -3,13 +3,17 @@
 #define TENON_JAX_TEAM_H
 
 #include "registry/hosts/jax/xla_ffi.h"
+#include "registry/lib/mailbox.h"
 
-#include <stdbool.h>
-#include <tenon/plugin.h>
+struct team {
+    struct staff staff;
+    const struct xla_frame *frame;
+};
 
-/* Sets the context's parallel_for, pool and concurrency for one call. Returns false if memory is short. */
-bool team_begin(const struct xla_frame *frame, TenonContext *context);
+/* Sets the context's parallel_for, pool and concurrency for one call. */
+void team_begin(struct team *team, const struct xla_frame *frame, TenonContext *context);
 
-void team_end(const TenonContext *context);
+/* Gives XLA its threads back. */
+void team_end(const struct team *team);
 
 #endif
