@@ -205,6 +205,23 @@ static void sums_and_norms(void) {
                     SHAPE(1, 1, 2), VALUES(5, 5)));
 }
 
+static void an_infinite_scale_after_a_norm_keeps_each_sign(void) {
+    struct test_call call =
+        GRAPH(X_AND_W "b = weight(1); n = instance_norm(x, _, b, epsilon=0); y = mul(n, w); output(y)",
+              tensor_of(F32, SHAPE(1, 2, 2), VALUES(1, 3, 1, 3)),
+              tensor_of(F32, SHAPE(2, 1), VALUES(INFINITY, INFINITY)), NULL, tensor_of(F32, SHAPE(2), VALUES(0, 0.5)));
+    CU_ASSERT(gives(call, SHAPE(1, 2, 2), VALUES(-INFINITY, INFINITY, -INFINITY, INFINITY)));
+}
+
+static void a_long_average_is_exact_at_its_edges_and_between(void) {
+    enum { CELLS = 3000, REACH = 500 };
+    static double expected[CELLS];
+    for (int i = 0; i < CELLS; i++) expected[i] = (fmax(i - REACH, 0) + fmin(i + REACH, CELLS - 1)) / 2;
+    CU_ASSERT(gives(GRAPH(ONE_NODE("avg_pool(x, kernel=1001, stride=1, padding=500, count_include_pad=0)"),
+                          ramp(SHAPE(1, 1, CELLS), 0, 1)),
+                    SHAPE(1, 1, CELLS), expected));
+}
+
 static double gelu_by_tanh(double x) {
     return x / (1 + exp(-2 * sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)));
 }
@@ -431,8 +448,9 @@ TEST_MAIN(TEST(groups_stay_apart), TEST(same_padding_counts_dilation_and_puts_th
           TEST(an_f64_operand_is_declined_not_narrowed), TEST(batch_norm_scales_the_bias_too),
           TEST(a_crop_is_not_taken_for_less_padding), TEST(a_mask_is_counted_exactly), TEST(padding_is_not_activated),
           TEST(amounts_follow_from_shapes), TEST(unknown_sizes_give_unknown_sizes),
-          TEST(cells_move_as_the_hosts_move_them), TEST(sums_and_norms), TEST(functions_are_accurate_everywhere),
-          TEST(each_lstm_packs_its_own_weights), TEST(a_plan_serves_any_program_and_length_without_growing),
-          TEST(a_kept_schedule_holds_nothing_of_the_hosts), TEST(the_workspace_holds_only_what_is_live),
-          TEST(a_plan_counts_the_schedules_that_it_keeps), TEST(a_message_names_the_node_and_the_rule),
-          TEST(the_longest_program_runs_and_a_longer_one_is_declined))
+          TEST(cells_move_as_the_hosts_move_them), TEST(sums_and_norms),
+          TEST(an_infinite_scale_after_a_norm_keeps_each_sign), TEST(a_long_average_is_exact_at_its_edges_and_between),
+          TEST(functions_are_accurate_everywhere), TEST(each_lstm_packs_its_own_weights),
+          TEST(a_plan_serves_any_program_and_length_without_growing), TEST(a_kept_schedule_holds_nothing_of_the_hosts),
+          TEST(the_workspace_holds_only_what_is_live), TEST(a_plan_counts_the_schedules_that_it_keeps),
+          TEST(a_message_names_the_node_and_the_rule), TEST(the_longest_program_runs_and_a_longer_one_is_declined))

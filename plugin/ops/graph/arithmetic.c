@@ -116,20 +116,22 @@ static bool is_centred(const struct node *node) {
     return mean->kind == NODE_RESULT && mean->operands[0]->kind == NODE_MOMENTS && mean->is.index == RESULT_MEAN;
 }
 
-/* A norm takes in the scales and shifts that follow it, so that only the small tensors see them. */
+/* A norm takes in the scales and shifts that follow it, so that only the small tensors see them. But a scale after a
+ * shift starts a step of its own: were it infinite, scaling the two terms apart could give NaN. */
 static struct node *into_norm(struct graph *g, int op, struct node *norm, struct node *small) {
     if (op == VECTOR_MUL && is_centred(norm)) {
         struct node *parts[] = {norm->operands[0], norm->operands[1], small, node_number(g, NO_OFFSET)};
         return graph_ok(g) && dwarfs(parts[0], 2, parts + 1) ? node_map(g, MAP_NORMALIZE, 4, parts, 0, 0) : NULL;
     }
     if (!is_map(norm, MAP_NORMALIZE)) return NULL;
-    struct node *x = norm->operands[0], *scale = norm->operands[2], *shift = norm->operands[3];
+    struct node *x = norm->operands[0], *mean = norm->operands[1], *scale = norm->operands[2],
+                *shift = norm->operands[3];
     if (!dwarfs(x, 3, (struct node *[]){scale, shift, small})) return NULL;
     const bool shifted = !is_number_for(shift, x) || shift->values[0] != 0;
-    if (op == VECTOR_MUL) scale = node_binary(g, op, scale, small);
-    if (shifted) shift = node_binary(g, op, shift, small);
-    else if (op == VECTOR_ADD) shift = small;
-    struct node *merged = node_map(g, MAP_NORMALIZE, 4, (struct node *[]){x, norm->operands[1], scale, shift}, 0, 0);
+    if (op == VECTOR_ADD) shift = shifted ? node_binary(g, op, shift, small) : small;
+    else if (shifted) x = norm, mean = node_number(g, 0), scale = small, shift = node_number(g, NO_OFFSET);
+    else scale = node_binary(g, op, scale, small);
+    struct node *merged = node_map(g, MAP_NORMALIZE, 4, (struct node *[]){x, mean, scale, shift}, 0, 0);
     return op == VECTOR_MUL ? with_origin(g, merged, (struct origin){ORIGIN_SCALED, norm, .scale = small}) : merged;
 }
 

@@ -177,20 +177,30 @@ static void resample_across(const struct resampling_job *job, struct block to, s
     else chain_kernels()->weigh(to, &taps, pixels, channels);
 }
 
+/* How many of the cells from this one on have windows of an average that lie wholly inside the line. */
+static int64_t whole_windows(const struct resample *r, int64_t cell, int64_t in) {
+    const int64_t start = cell * r->stride - r->pad;
+    return r->method != AVERAGE || start < 0 || start + r->kernel > in ? 0 : (in - r->kernel - start) / r->stride + 1;
+}
+
 static void resample_along(const struct resampling_job *job, struct block to, struct block line, int64_t cell,
                            int64_t pixels) {
     enum { FEW_CHANNELS = 3 }; /* which would not repay the call of a kernel for each pixel */
     const struct resample how = *job->how;
     const int64_t channels = job->y.shape[DIM_C], in = job->x.shape[DIM_W], out = job->y.shape[DIM_W];
-    for (; pixels > 0; pixels--, cell++, to.data += to.pitch) {
-        struct taps taps = {line, .stride = line.pitch};
+    const bool dense = how.stride == 1 && to.pitch == channels && line.pitch == channels;
+    for (int64_t run; pixels > 0; pixels -= run, cell += run, to.data += run * to.pitch) {
+        run = clamp64(whole_windows(&how, cell, in), 1, pixels);
+        struct taps taps = {{line.data, run > 1 ? line.pitch * how.stride : 0}, .stride = line.pitch};
         taps.block.data += find_taps(&how, cell, in, out, &taps) * line.pitch;
-        if (channels > FEW_CHANNELS) chain_kernels()->weigh(to, &taps, 1, channels);
-        for (int64_t c = 0; channels <= FEW_CHANNELS && c < channels; c++) {
-            float sum = taps.block.data[c] * taps.first;
-            for (int64_t tap = 1; tap < taps.count; tap++) sum += taps.block.data[c + tap * line.pitch] * taps.rest;
-            to.data[c] = sum / taps.divisor;
-        }
+        if (dense && run > 1) chain_kernels()->weigh(to, &taps, 1, run * channels);
+        else if (channels > FEW_CHANNELS || run > 1) chain_kernels()->weigh(to, &taps, run, channels);
+        else
+            for (int64_t c = 0; c < channels; c++) {
+                float sum = taps.block.data[c] * taps.first;
+                for (int64_t tap = 1; tap < taps.count; tap++) sum += taps.block.data[c + tap * line.pitch] * taps.rest;
+                to.data[c] = sum / taps.divisor;
+            }
     }
 }
 
