@@ -183,6 +183,9 @@ GROUPS = {
         Measure("Forward and backward / PyTorch", "lstm_train", STOCK, mean=3.5),
         ceiling("Its peak memory, over PyTorch's", "lstm_train", "tenon.peak_mb", "pytorch.peak_mb", each=1),
         Measure("In JAX / `lax.scan`", "lstm_jax", ("jax",), mean=2),
+        Measure("The same, random shapes", "lstm_jax_sweep", ("jax",), each=0.9, from_ms=0.05),
+        Measure("In ONNX Runtime, random shapes without projection / stock", "lstm_onnx_sweep", ORT, each=0.9,
+                from_ms=0.05),
     ],
     "Pooling and conversion": [
         Measure("Unpool kernel, dense / best peer", "unpool", PEERS, mean=2, each=0.95, cases="^(?!.*sparse)"),
@@ -193,6 +196,8 @@ GROUPS = {
         Measure("Pool kernel, channels-last / PyTorch", "pool", STOCK, mean=2, cases=CL),
         Measure("Pool kernel / best peer", "pool", PEERS, each=0.95),
         Measure("All five kernels, awkward and random shapes / PyTorch", "pool_sweep", STOCK, each=0.9, from_ms=0.05),
+        Measure("Random pools and unpools, `enable()` / PyTorch", "pool_user_sweep", STOCK, each=0.9, from_ms=0.05),
+        Measure("The same in ONNX Runtime / stock", "pool_onnx_sweep", ORT, each=0.9, from_ms=0.05),
         Measure("Conversion / best peer", "convert", PEERS, mean=1.5, each=0.95),
         Measure("The same, random shapes", "convert_sweep", PEERS, each=0.9, from_ms=0.05),
         ceiling("Its time, over `memcpy`'s", "convert", "tenon", "limit", mean=2),

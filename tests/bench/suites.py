@@ -169,6 +169,7 @@ def _lstm_suites(workloads, drawn):
     without_projection = up_to(2e9, [cases.lstm_case(case.spec | {"projection": 0}) for case in lstm])
     large_weights = [case for case in lstm if case["batch"] == 1 and cases.lstm_weight_count(case) * 4 > 4 << 20]
     large_steps = [case.with_spec(steps=min(case["steps"], 10)) for case in lstm if case["batch"] > 1]
+    random_plain = [cases.lstm_case(case.spec | {"projection": 0}) for case in drawn(sweeps.lstms, 12)]
     return {
         "lstm": kernel(lstm, "pytorch onednn tenon"),
         "lstm_sweep": kernel(drawn(sweeps.lstms, 20), "pytorch onednn tenon", rounds=3),
@@ -179,12 +180,16 @@ def _lstm_suites(workloads, drawn):
         "lstm_user_sweep": in_pytorch(drawn(sweeps.lstms, 20), rounds=3),
         "lstm_train": in_pytorch(up_to(2e9, lstm), train=True, rounds=3),
         "lstm_jax": in_host(lstm, "jax", "xla", rounds=3),
+        "lstm_jax_sweep": in_host(drawn(sweeps.lstms, 12), "jax", "xla", rounds=3),
+        "lstm_onnx_sweep": in_host(random_plain, "onnxruntime", "ort", rounds=3),
     }
 
 
 def _pool_suites(workloads, drawn):
     unpool, awkward = vary(workloads["unpool"], layout=LAYOUTS), vary(workloads["pool_awkward"], layout=LAYOUTS)
     over_1_mb = drawn(sweeps.pools, 20, ops=["unpool"], least_cells=1 << 19)
+    forward = drawn(sweeps.pools, 24, ops=["pool", "unpool"])
+    in_onnx = [replace(case, layout="cf", dtype="f32") for case in forward if "nans" not in case.spec]
     every_peer = {"rounds": 3, "peers": ()}
     return {
         "unpool": kernel(unpool, "pytorch onnxruntime limit tenon", **every_peer),
@@ -192,6 +197,8 @@ def _pool_suites(workloads, drawn):
         "unpool_user_sweep": in_pytorch(over_1_mb),
         "pool": kernel(vary(unpool, op=["pool"]), "pytorch onnxruntime tenon", **every_peer),
         "pool_sweep": kernel(awkward + drawn(sweeps.pools, 50), "pytorch tenon", rounds=3),
+        "pool_user_sweep": in_pytorch(forward, rounds=3),
+        "pool_onnx_sweep": in_host(in_onnx, "onnxruntime", "ort", rounds=3),
         "convert": kernel(vary(workloads["reorder"], layout=LAYOUTS), "pytorch onednn limit tenon", **every_peer),
         "convert_sweep": kernel(drawn(sweeps.conversions, 20), "pytorch onednn tenon", rounds=3),
     }

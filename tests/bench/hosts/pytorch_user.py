@@ -13,7 +13,7 @@ from bench.hosts import declined, pytorch
 from bench.hosts.pytorch import from_numpy, to_numpy
 from bench.worker import memory_mb, seconds_of
 
-__all__ = ["conv", "deconv", "lstm", "to_numpy", "unpool"]
+__all__ = ["conv", "deconv", "lstm", "pool", "to_numpy", "unpool"]
 
 
 def attach(use, module):
@@ -43,7 +43,7 @@ def _user(build):
 
 
 def _flatten(result):
-    if isinstance(result, tuple) and len(result) == 2:
+    if isinstance(result, tuple) and isinstance(result[-1], tuple):
         return result[0], *result[1]
     return result if isinstance(result, tuple) else [result]
 
@@ -102,6 +102,12 @@ def lstm(case, x, h0, c0, cells):
     module.load_state_dict(dict(zip(module.state_dict(), weights, strict=True)), assign=True)
     arguments = (x, [list(cell.values()) for cell in cells], (h0, c0))
     return module, [x, (h0, c0)], lambda: tenon.lstm(*arguments, bidirectional=options["bidirectional"])
+
+
+@_user
+def pool(case, x):
+    module = getattr(nn, f"MaxPool{x.ndim - 2}d")(case["kernel"], case["stride"], return_indices=True)
+    return module, [x], lambda: tenon.max_pool(x, case["kernel"], case["stride"])
 
 
 @_user
