@@ -214,7 +214,7 @@ static void spread(struct block to, struct block from, int64_t rows, int64_t col
 }
 
 /* ---- Sums ----
- * A short run is summed in f32 as differences from its first value, which are small however large the mean is. The
+ * A short run is summed in f32 as differences from one of its values, which are small however large the mean is. The
  * totals are f64, in which sum(x^2) - sum(x)^2 / n keeps more digits than f32 data has. */
 
 enum { RUN = 64 }; /* terms in a lane */
@@ -263,21 +263,35 @@ static void sum_columns(struct block x, int64_t rows, int64_t columns, double *r
     }
 }
 
+/* The smallest of three, since differences from an outlier would all be large. */
+INLINE float choose_origin(const float *run, int64_t count) {
+    float origin = fabsf(run[count / 2]) < fabsf(run[0]) ? run[count / 2] : run[0];
+    origin = fabsf(run[count - 1]) < fabsf(origin) ? run[count - 1] : origin;
+    return isfinite(origin) ? origin : 0;
+}
+
 static void sum_rows(struct block x, int64_t rows, int64_t columns, double *sums, double *squares) {
-    const int64_t vectors = columns / LANES;
+    enum { CHAINS = 2, RUN_FLOATS = RUN * LANES };
     for (int64_t row = 0; row < rows; row++) {
-        double lane_sums[LANES] = {0}, lane_squares[LANES] = {0}, sum = 0, square = 0;
-        sum_vectors(AT(x, 0), LANES, vectors, LANES, lane_sums, lane_squares);
-        for (int lane = 0; vectors && lane < LANES; lane++) {
-            sum += lane_sums[lane];
-            square += lane_squares[lane];
+        for (int64_t first = 0; first < columns; first += RUN_FLOATS) {
+            const int64_t count = min64(columns - first, RUN_FLOATS);
+            const float *run = AT(x, first), origin = choose_origin(run, count);
+            vec sum[CHAINS] = {0}, square[CHAINS] = {0};
+            for (int64_t i = 0; i < count; i += CHAINS * LANES) {
+                UNROLL
+                for (int k = 0; k < CHAINS; k++) {
+                    const int n = lanes_for(count - i - k * LANES);
+                    if (n == 0) continue;
+                    const vec difference =
+                        (vec)((ivec)(vec_load_n(run + i + k * LANES, n) - origin) & (vec_lane_numbers() < n));
+                    sum[k] += difference;
+                    square[k] = vec_fma(difference, difference, square[k]);
+                }
+            }
+            const double differences = vec_sum(sum[0] + sum[1]), total = origin * (double)count + differences;
+            sums[row] += total;
+            squares[row] += (total + differences) * origin + vec_sum(square[0] + square[1]);
         }
-        for (int64_t i = vectors * LANES; i < columns; i++) {
-            sum += *AT(x, i);
-            square += (double)*AT(x, i) * *AT(x, i);
-        }
-        sums[row] += sum;
-        squares[row] += square;
     }
 }
 

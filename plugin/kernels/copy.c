@@ -90,6 +90,19 @@ static void move_rows(const struct sheet *given, int64_t bytes) {
     }
 }
 
+/* Rows, at least a vector long, of every other 4-byte element. The second load ends on the last that is wanted. */
+static void move_alternate(struct sheet s) {
+    const int64_t last = s.columns.size - LANES;
+    for (int64_t r = 0; r < s.rows.size; r++, s.to += s.rows.to, s.from += s.rows.from) {
+        for (int64_t next = 0; next < s.columns.size; next += LANES) {
+            const int64_t at = min64(next, last) * 4;
+            const vec low = vec_load(s.from + 2 * at), high = vec_load(s.from + 2 * at + VECTOR_BYTES - 4);
+#define ALTERNATE_LANE(lane) (2 * (lane) + ((lane) >= LANES / 2))
+            vec_store(s.to + at, __builtin_shufflevector(low, high, EACH_LANE(ALTERNATE_LANE)));
+        }
+    }
+}
+
 /* Columns that all read one element. */
 INLINE void fill_rows(struct sheet s, const int item) {
     const int64_t bytes = s.columns.size * item;
@@ -264,6 +277,8 @@ INLINE void move_box(const struct copy_box *box, const int item) {
         const bool contiguous = s.columns.to == item;
         if (contiguous && s.columns.from == item) move_rows((const struct sheet[]){s}, s.columns.size * item);
         else if (contiguous && s.columns.from == 0 && item <= 4) fill_rows(s, item);
+        else if (contiguous && item == 4 && s.columns.from == 8 && s.rows.from != 4 && s.columns.size >= LANES)
+            move_alternate(s);
         else if (!contiguous || s.rows.from != item || has_no_wide_tile(s, item)) move_elements(s, item);
         else if (item == 8 || !try_weave(s, item)) transpose((const struct sheet[]){s}, item);
     }

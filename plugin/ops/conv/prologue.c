@@ -83,12 +83,12 @@ static void clear_margins(const struct stage *stage, const struct box *box, cons
 
 /* A hook fills stages by pixel, so any other is filled through a small one. */
 static void load_through_hook(const struct problem *p, const struct box *box, const struct stage *stage) {
-    enum { CHANNELS = 32, PIXELS = 128 };
-    _Alignas(64) float buffer[CHANNELS * PIXELS];
+    enum { CHANNELS = 32, FLOATS = 4096 };
+    _Alignas(64) float buffer[FLOATS];
     struct box all = {UNIT_STEPS};
     memcpy(all.count, box->count, sizeof all.count);
     int64_t size[DIMS];
-    const int64_t parts = cut_box(&all, PIXELS, size);
+    const int64_t parts = cut_box(&all, FLOATS / clamp64(box->count[DIM_C], 1, CHANNELS), size);
     for (int64_t i = 0; i < parts * ceil_div(box->count[DIM_C], CHANNELS); i++) {
         struct box near = box_part(&all, size, i % parts), far = *box;
         near.start[DIM_C] = i / parts * CHANNELS;
@@ -113,7 +113,8 @@ static void load_piece(const struct problem *p, const struct box *box, const str
     if (!p->load.call && p->x.dtype == DTYPE_F32 && p->x.block == 1) {
         const struct stage x = stage_in_place(&p->x, box);
         /* Many short rows are better left to a copy. */
-        const bool long_rows = stage->stride[DIM_C] == 1 ? x.stride[DIM_C] == 1 : box->count[DIM_W] >= 16;
+        const bool long_rows =
+            stage->stride[DIM_C] == 1 ? x.stride[DIM_C] == 1 : x.stride[DIM_W] == 1 && box->count[DIM_W] >= 16;
         if (long_rows && activate_box(&(struct box_rows){stage, &x, NULL, peaks, rows.activation}, box)) return;
     }
     if (!p->load.call) stage_load(stage, &p->x, box);

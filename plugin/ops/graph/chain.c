@@ -98,11 +98,13 @@ struct cursor {
     char *data;
     const struct view *view;      /* for the dtype; NULL for an intermediate */
     int64_t step[TENON_MAX_RANK]; /* in bytes */
-    enum { IN_PLACE, SPREAD, COPIED, INTERMEDIATE } route;
+    enum { IN_PLACE, SPREAD, COPIED, REPEATED, INTERMEDIATE } route;
+    const char *held; /* REPEATED: the row that its block holds */
 };
 
 struct walk {
     int rank, count;
+    int64_t joined_floats; /* If not 0, a block's rows are computed as one, which is at most this long. */
     int64_t size[TENON_MAX_RANK];
     struct cursor *cursors;
 };
@@ -180,7 +182,7 @@ static void run_block(const struct chain *chain, const struct walk *walk, const 
     const struct chain_kernels *kernels = chain_kernels();
     char *destination = NULL;
     for (int b = 0; b < walk->count; b++) {
-        const struct cursor *cursor = &walk->cursors[b];
+        struct cursor *cursor = &walk->cursors[b];
         if (cursor->route == INTERMEDIATE) continue;
         char *data = cursor->data;
         for (int a = 0; a < walk->rank; a++) data += index[a] * cursor->step[a];
@@ -189,9 +191,13 @@ static void run_block(const struct chain *chain, const struct walk *walk, const 
         if (cursor->route == IN_PLACE) blocks[b] = in_place;
         else if (b == 0) destination = data;
         else if (cursor->route == SPREAD) kernels->spread(blocks[b], in_place, distinct_rows, columns);
-        else copy_block(blocks[b], cursor, data, distinct_rows, columns, true);
+        else if (cursor->route == COPIED) copy_block(blocks[b], cursor, data, distinct_rows, columns, true);
+        else if (cursor->held != data)
+            elementwise_kernels()->fill(blocks[b].data, walk->joined_floats, (const float *)(cursor->held = data),
+                                        cursor->step[COLUMNS] ? columns : 1);
     }
-    kernels->run(chain->steps, chain->step_count, blocks, rows, columns);
+    if (walk->joined_floats) kernels->run(chain->steps, chain->step_count, blocks, 1, rows * columns);
+    else kernels->run(chain->steps, chain->step_count, blocks, rows, columns);
     if (destination) copy_block(blocks[0], walk->cursors, destination, rows, columns, false);
 }
 
@@ -204,17 +210,36 @@ static void copy_leaf(const struct walk *walk) {
     copy_here(&copy);
 }
 
-/* Returns how many blocks need room on the stack. */
-static int choose_routes(struct walk *walk) {
-    int stacked = 0;
+static void choose_routes(struct walk *walk) {
     for (struct cursor *cursor = walk->cursors; cursor < walk->cursors + walk->count; cursor++) {
         if (!cursor->view) cursor->route = INTERMEDIATE;
         else if (cursor->view->dtype != DTYPE_F32) cursor->route = COPIED;
         else if (cursor->step[COLUMNS] == sizeof(float)) cursor->route = IN_PLACE;
         else cursor->route = cursor->step[COLUMNS] == 0 ? SPREAD : COPIED;
-        stacked += cursor->route != IN_PLACE;
     }
-    return stacked;
+}
+
+/* Rows of a few channels would leave most of each vector empty. They are joined where each tensor's rows follow each
+ * other or are all the same one, which is then repeated. Returns whether they are. */
+static bool join_rows(struct walk *walk) {
+    const int64_t columns = walk->size[COLUMNS];
+    struct cursor *const end = walk->cursors + walk->count;
+    if (columns > ROW_UNIT || columns % machine.costs.lanes == 0) return false;
+    for (const struct cursor *cursor = walk->cursors; cursor < end; cursor++) {
+        if (!cursor->view) continue;
+        const bool dense = cursor->route == IN_PLACE && cursor->step[ROWS] == columns * (int64_t)sizeof(float);
+        if (!dense && (cursor->route == COPIED || cursor->step[ROWS] || cursor == walk->cursors)) return false;
+    }
+    for (struct cursor *cursor = walk->cursors; cursor < end; cursor++)
+        if (cursor->view && !cursor->step[ROWS]) cursor->route = REPEATED, cursor->held = NULL;
+    return true;
+}
+
+/* The floats of the stack that each block gets, unless it is in place. */
+static int64_t block_room(const struct walk *walk) {
+    int stacked = 0;
+    for (int b = 0; b < walk->count; b++) stacked += walk->cursors[b].route != IN_PLACE;
+    return min64(STACK_FLOATS / max64(stacked, 1), BLOCK_FLOATS) / ROW_UNIT * ROW_UNIT;
 }
 
 void chain_run(const struct chain *chain, const struct region *region, const struct view *to) {
@@ -227,10 +252,12 @@ void chain_run(const struct chain *chain, const struct region *region, const str
         return;
     }
     _Alignas(64) float stack[STACK_FLOATS];
-    const int64_t room = min64(STACK_FLOATS / max64(choose_routes(&walk), 1), BLOCK_FLOATS) / ROW_UNIT * ROW_UNIT;
-    const int64_t most = choose_rows(&walk) ? min64(room, TRANSPOSED_COLUMNS) : room,
+    choose_routes(&walk);
+    const bool joins = join_rows(&walk);
+    const int64_t room = block_room(&walk), most = choose_rows(&walk) ? min64(room, TRANSPOSED_COLUMNS) : room,
                   columns = min64(walk.size[COLUMNS], most);
-    const int64_t pitch = round_up(columns, ROW_UNIT), rows = room / pitch;
+    const int64_t pitch = joins ? columns : round_up(columns, ROW_UNIT), rows = min64(room / pitch, walk.size[ROWS]);
+    walk.joined_floats = joins ? rows * columns : 0;
     for (int b = 0, stacked = 0; b < walk.count; b++)
         if (cursors[b].route != IN_PLACE)
             blocks[b] = (struct block){stack + stacked++ * room, cursors[b].view && !cursors[b].step[ROWS] ? 0 : pitch};
