@@ -10,15 +10,29 @@
 #include <cpuid.h>
 #endif
 
-#define COMMON_COSTS .fma = 0.5, .product = 120, .tile = 1500, .wake = 30e3, .hash_bytes = 8
+#define COMMON_COSTS .fma = 0.5, .product = 120, .tile = 1500, .wake = 30e3, .hash_bytes = 8, .memory_bytes = 4
+#define INTEL_CACHE .l3_bytes = 7, .spilled_bytes = 7
+#define AMD_CACHE .l3_bytes = 10, .spilled_bytes = 22
+#define BASELINE_COSTS                                                                                           \
+    {                                                                                                            \
+        "baseline", false, 4, COMMON_COSTS, INTEL_CACHE, .copy = 2, .transpose = 4, .store = 1.5, .winograd = 2, \
+                                                         .fft = 4                                                \
+    }
 
-static const struct costs costs[] = {
-    [ISA_BASELINE] = {"baseline", false, 4, COMMON_COSTS, .copy = 2, .transpose = 4, .store = 1.5, .winograd = 2,
-                      .fft = 4, .l3_bytes = 7, .memory_bytes = 4},
-    [ISA_AVX2] = {"avx2", true, 8, COMMON_COSTS, .copy = 3, .transpose = 5, .store = 2, .winograd = 1.8, .fft = 3.5,
-                  .l3_bytes = 7, .memory_bytes = 4},
-    [ISA_AVX512] = {"avx512", true, 16, COMMON_COSTS, .copy = 4, .transpose = 7, .store = 3.5, .winograd = 2, .fft = 3,
-                    .l3_bytes = 7, .memory_bytes = 4},
+/* AMD's cores are nearer to their last cache, and add on other units than they multiply on. Both favour larger
+ * transforms. The rows were fitted on Ice Lake and on Zen 5. */
+enum maker { OTHER_MAKER, AMD };
+static const struct costs costs[][ISA_AVX512 + 1] = {
+    [OTHER_MAKER] = {[ISA_BASELINE] = BASELINE_COSTS,
+                     [ISA_AVX2] = {"avx2", true, 8, COMMON_COSTS, INTEL_CACHE, .copy = 3, .transpose = 5, .store = 2,
+                                   .winograd = 1.8, .fft = 3.5},
+                     [ISA_AVX512] = {"avx512", true, 16, COMMON_COSTS, INTEL_CACHE, .copy = 4, .transpose = 7,
+                                     .store = 3.5, .winograd = 2, .fft = 3}},
+    [AMD] = {[ISA_BASELINE] = BASELINE_COSTS,
+             [ISA_AVX2] = {"avx2", true, 8, COMMON_COSTS, AMD_CACHE, .copy = 3, .transpose = 5, .store = 1.4,
+                           .winograd = 1.3, .fft = 2.5},
+             [ISA_AVX512] = {"avx512", true, 16, COMMON_COSTS, AMD_CACHE, .copy = 4, .transpose = 7, .store = 2.4,
+                             .winograd = 1.4, .fft = 2.2}},
 };
 
 enum isa cpu_isa;
@@ -40,6 +54,13 @@ static enum isa best_isa(void) {
 #endif
 }
 
+static enum maker cpu_maker(void) {
+#ifdef __x86_64__
+    if (__builtin_cpu_is("amd")) return AMD;
+#endif
+    return OTHER_MAKER;
+}
+
 /* Arm's C library and some virtual machines report no sizes, or absurd ones. */
 static double cache_bytes(int level, double least, double most) {
     return fmin(fmax((double)sysconf(level), least), most);
@@ -47,9 +68,10 @@ static double cache_bytes(int level, double least, double most) {
 
 __attribute__((constructor)) static void read_machine(void) {
     cpu_isa = best_isa();
+    const struct costs *rows = costs[cpu_maker()];
     const char *most = getenv("TENON_MAX_ISA");
     for (enum isa isa = ISA_BASELINE; most && isa < ISA_AVX512; isa++)
-        if (isa < cpu_isa && strcasecmp(most, costs[isa].isa) == 0) cpu_isa = isa;
-    machine = (struct machine){costs[cpu_isa], cache_bytes(_SC_LEVEL2_CACHE_SIZE, 512 << 10, 2 << 20),
+        if (isa < cpu_isa && strcasecmp(most, rows[isa].isa) == 0) cpu_isa = isa;
+    machine = (struct machine){rows[cpu_isa], cache_bytes(_SC_LEVEL2_CACHE_SIZE, 512 << 10, 2 << 20),
                                cache_bytes(_SC_LEVEL3_CACHE_SIZE, 8 << 20, 40 << 20) / 2};
 }

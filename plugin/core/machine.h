@@ -17,6 +17,7 @@ struct costs {
     double tile;                               /* to set a tile up */
     double wake;                               /* of work that repays waking a thread */
     double l3_bytes, memory_bytes, hash_bytes; /* that one core reads in a cycle */
+    double spilled_bytes;                      /* that it writes beyond the second-level cache and reads back */
 };
 
 struct machine {
@@ -44,7 +45,7 @@ static inline double weight_cycles(double bytes, double times) {
 /* What it adds to writing a vector and reading it back, that a tile goes round that many bytes. */
 static inline double spill_cycles(double footprint) {
     const double over = footprint / machine.l2_bytes - 0.8;
-    return (over < 0 ? 0 : over < 1 ? over : 1) * machine.costs.lanes * sizeof(float) / machine.costs.l3_bytes;
+    return (over < 0 ? 0 : over < 1 ? over : 1) * machine.costs.lanes * sizeof(float) / machine.costs.spilled_bytes;
 }
 
 /* Of arithmetic and memory traffic together. Prefetching hides most of the shorter one. */
