@@ -6,26 +6,27 @@
 
 #include <stdint.h>
 
-/* Where a tap finds its input, from that of the cell, and its weights. */
-struct tap {
-    int64_t x, weight;
+/* Cell j and tap t read pixel first + j * cell_step + t * tap_step. One outside [0, pixels) is padding. */
+struct stencil_axis {
+    int64_t cells, taps, pixels;
+    int64_t first, cell_step, tap_step;
+    int64_t x_stride, y_stride, weight_stride; /* between pixels, cells and taps */
 };
 
-/* y[cell][c] = bias[c] + sum over the taps of x[cell + tap.x][c] * weights[tap.weight + c] */
+/* y[cell][c] = bias[c] + sum over the taps that read no padding of x[pixel][c] * weights[tap][c] */
 struct stencil {
     const float *x, *bias;
     float *weights, *y;
-    int64_t channels, counts[3], x_strides[3], y_strides[3];
-    const struct tap *taps;
-    int64_t tap_count;
+    int64_t channels;
+    struct stencil_axis axes[3];
     float least, most; /* bounds on y, which a NaN passes */
-    int64_t run;       /* Taps come in runs of this many, whose inputs are those of successive cells on W. */
 };
 
 struct stencil_kernels {
     void (*apply)(const struct stencil *stencil);
 
-    /* The gradient of the weights: adds the sum over cells of x[cell + tap.x][c] * y[cell][c] to each. */
+    /* The gradient of the weights: adds the sum over cells of x[pixel][c] * y[cell][c] to each. No tap may read
+     * padding. */
     void (*correlate)(const struct stencil *stencil);
 };
 DECLARE_KERNELS(stencil)

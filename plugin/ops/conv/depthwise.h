@@ -12,15 +12,14 @@ struct depthwise_plan {
     struct outline outline;
     struct polyphase axes[3];
     struct tiling tiling;
-    bool clips; /* x is read in place, and cells at its edges get stencils of their own, without the taps outside it. */
-    int64_t at_source, at_weights, at_taps, at_sums, at_spare; /* floats into a worker's scratch */
+    bool in_place;                                    /* x is read where it lies. */
+    int64_t at_source, at_weights, at_sums, at_spare; /* floats into a worker's scratch */
 };
 
 extern const struct algorithm depthwise_algorithm;
 
-/* Aims a stencil at a window's cells in one phase on each axis, with the `reach` of each band's taps, or with NULL all.
- * `weights` is a stage of all taps, and `taps` has room for that many. */
-void aim_stencil(const struct polyphase axes[3], const struct window *w, const int64_t phases[3],
-                 const struct extent *reach, const struct stage *weights, struct tap *taps, struct stencil *stencil);
+/* The stencil of a window's first image, for its cells in one phase on each axis. `weights` is a stage of all taps. */
+struct stencil aim_stencil(const struct polyphase axes[3], const struct window *w, const int64_t phases[3],
+                           const struct stage *weights, const struct stage *cells);
 
 #endif

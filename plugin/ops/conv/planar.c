@@ -12,10 +12,6 @@
 
 enum { MAX_TERMS = 4096, MAX_OUTPUTS = 256, MAX_HALO = 4096, LEAST_PIXELS = 128, MOST_PIXELS = 4096, MOST_DOTS = 12 };
 
-static int64_t common_divisor(int64_t a, int64_t b) {
-    return b ? common_divisor(b, a % b) : max64(a, 1);
-}
-
 static int64_t halo(const struct planar_plan *plan, int a) {
     return (ceil_div(plan->taps[a], plan->folds[a]) - 1) * plan->spacings[a];
 }
@@ -114,7 +110,7 @@ static double makespan(const void *closure, const struct tiling *tiling, int64_t
                                                   ceil_div(plan->g.groups, size[DIM_GROUPS]));
     const double weights = inputs * taps * outputs,
                  weight_bytes = (double)view_elements(&p->weight) * p->weight.item + 1;
-    double each = overlapped(inputs * taps * term + outputs * vectors * costs->store,
+    double each = overlapped(inputs * taps * term + vectors * fmax(outputs, 3) * costs->store,
                              weights * p->weight.item / weight_bytes * weight_cycles(weight_bytes, boxes) / boxes);
     if (!weights_fit(p, plan)) each += weights / costs->lanes * 3 * costs->transpose;
     const bool pointwise = taps == 1 && has_unit_strides(&plan->g) && size[DIM_N] == 1;

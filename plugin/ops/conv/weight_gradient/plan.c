@@ -161,7 +161,7 @@ static void lay_out_scratch(const struct box_room *box, struct weight_plan *plan
     plan->at_sums = take_floats(&used, plan->splits > 1 ? 0 : plan->sums_floats);
     plan->at_spare = take_floats(&used, max64(plan->sums_floats, direct ? 0 : box->points * TERM_GROUP * row));
     plan->at_rows = take_floats(&used, box->rows * index);
-    plan->at_terms = take_floats(&used, max64(terms * index, box->pieces * FLOATS_IN(struct tap)));
+    plan->at_terms = take_floats(&used, terms * index);
     plan->at_targets = take_floats(&used, terms * index);
     plan->at_flags = take_floats(&used, box->rows);
     plan->at_suspects = take_floats(&used, box->cells * FLOATS_IN(struct suspect));

@@ -132,11 +132,7 @@ static void add_exactly(const struct tile *t, const struct suspects *suspects) {
 }
 
 static void add_stencils(struct tile *t) {
-    struct stencil s;
-    aim_stencil(t->axes, &t->window, (int64_t[3]){0}, NULL, &t->sums.stage,
-                (struct tap *)(t->scratch + t->plan->at_terms), &s);
-    memcpy(s.y_strides, t->dy.stride + DIM_D, sizeof s.y_strides);
-    s.y = t->dy.data;
+    struct stencil s = aim_stencil(t->axes, &t->window, (int64_t[3]){0}, &t->sums.stage, &t->dy);
     for (int64_t n = 0; n < t->dy_box.count[DIM_N];
          n++, s.x += t->window.source.stride[DIM_N], s.y += t->dy.stride[DIM_N])
         stencil_kernels()->correlate(&s);
