@@ -173,3 +173,25 @@ def distributed_worker(rank, store):
 def test_distributed_data_parallel(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     torch.multiprocessing.spawn(distributed_worker, (tmp_path / "store",), nprocs=2)
+
+
+@pytest.mark.parametrize(
+    ("function", "taken"),
+    [
+        (F.elu, True),
+        (lambda x: F.elu(x[..., 2:-1], 0.5), True),
+        (lambda x: F.pad(x, (3, 0), "reflect"), True),
+        (lambda x: F.pad(x.mT.contiguous().mT, (0, 4999), "reflect"), True),
+        (lambda x: F.pad(x.flatten(0, 1), (5, 6), "replicate"), True),
+        (lambda x: F.elu(x.mT), False),
+        (lambda x: F.elu(x.view(2, 2, 2, 2, 2, 2, 2, 5, 125)), False),
+        (lambda x: F.pad(x, (0, 5000), "replicate"), False),
+        (lambda x: F.pad(x, (0, 5000), "reflect"), False),
+    ],
+)
+def test_a_codec_s_elu_and_padding(function, taken):
+    x = torch.randn(2, 8, 5000) * torch.logspace(-6, 2, 5000)
+    x[0, 0, 7:9] = torch.tensor([torch.nan, -torch.inf])
+    x.requires_grad_()
+    assert_like_stock(lambda: with_gradients(function(x), [x]), may_raise=not taken)
+    assert ("graph" in tenon.stats()) == taken

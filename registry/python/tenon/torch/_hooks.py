@@ -88,8 +88,8 @@ def _attach(user: str) -> None:
             for name, why in _BYPASSES.items() if torch.backends.mkldnn.is_available() else ():
                 _stand_before(name, partial(_note_bypass, *why))
             _lstm.install(_libraries["aten"])
-        for name, take in _leftovers.TAKERS.items() if user == "scope" and user not in _users else ():
-            _stand_before(name, partial(_take_in_scope, take))
+            for name, take in _leftovers.TAKERS.items():
+                _stand_before(name, partial(_take_on_cpu, take))
         _users.add(user)
 
 
@@ -152,8 +152,8 @@ def _taker(name: str, on_gpu: bool) -> Callable[[DispatchKey, Any], Any]:
     return lambda key, args: _core.take(name, args + defaults[len(args) :]) if key in devices else None
 
 
-def _take_in_scope(take: Callable[..., Any], key: DispatchKey, args: Any) -> Any:
-    return take(*args) if key == DispatchKey.CPU and Scope.is_open() else None
+def _take_on_cpu(take: Callable[..., Any], key: DispatchKey, args: Any) -> Any:
+    return take(*args) if key == DispatchKey.CPU and _core.taking() else None
 
 
 def _note_bypass(op: str, reason: str, key: DispatchKey, args: Any) -> None:
