@@ -11,28 +11,25 @@
 #endif
 
 #define COMMON_COSTS .fma = 0.5, .product = 120, .tile = 1500, .wake = 30e3, .hash_bytes = 8, .memory_bytes = 4
-#define INTEL_CACHE .l3_bytes = 7, .spilled_bytes = 7
+#define INTEL_CACHE .l3_bytes = 7, .spilled_bytes = 7, .follows_runs = true
 #define AMD_CACHE .l3_bytes = 10, .spilled_bytes = 22
-#define BASELINE_COSTS                                                                                           \
-    {                                                                                                            \
-        "baseline", false, 4, COMMON_COSTS, INTEL_CACHE, .copy = 2, .transpose = 4, .store = 1.5, .winograd = 2, \
-                                                         .fft = 4                                                \
-    }
 
-/* AMD's cores are nearer to their last cache, and add on other units than they multiply on. Both favour larger
- * transforms. The rows were fitted on Ice Lake and on Zen 5. */
-enum maker { OTHER_MAKER, AMD };
-static const struct costs costs[][ISA_AVX512 + 1] = {
-    [OTHER_MAKER] = {[ISA_BASELINE] = BASELINE_COSTS,
-                     [ISA_AVX2] = {"avx2", true, 8, COMMON_COSTS, INTEL_CACHE, .copy = 3, .transpose = 5, .store = 2,
-                                   .winograd = 1.8, .fft = 3.5},
-                     [ISA_AVX512] = {"avx512", true, 16, COMMON_COSTS, INTEL_CACHE, .copy = 4, .transpose = 7,
-                                     .store = 3.5, .winograd = 2, .fft = 3}},
-    [AMD] = {[ISA_BASELINE] = BASELINE_COSTS,
-             [ISA_AVX2] = {"avx2", true, 8, COMMON_COSTS, AMD_CACHE, .copy = 3, .transpose = 5, .store = 1.4,
-                           .winograd = 1.3, .fft = 2.5},
-             [ISA_AVX512] = {"avx512", true, 16, COMMON_COSTS, AMD_CACHE, .copy = 4, .transpose = 7, .store = 2.4,
-                             .winograd = 1.4, .fft = 2.2}},
+#define ON_BASELINE "baseline", false, 4, COMMON_COSTS, .copy = 2, .transpose = 4
+#define ON_AVX2 "avx2", true, 8, COMMON_COSTS, .copy = 3, .transpose = 5
+#define ON_AVX512 "avx512", true, 16, COMMON_COSTS, .copy = 4, .transpose = 7
+
+/* Fitted on Ice Lake. */
+static const struct costs usual_costs[] = {
+    [ISA_BASELINE] = {ON_BASELINE, INTEL_CACHE, .store = 1.5, .winograd = 2, .fft = 4},
+    [ISA_AVX2] = {ON_AVX2, INTEL_CACHE, .store = 2, .winograd = 1.8, .fft = 3.5},
+    [ISA_AVX512] = {ON_AVX512, INTEL_CACHE, .store = 3.5, .winograd = 2, .fft = 3},
+};
+
+/* Fitted on Zen 5. A nearer last cache, and adders beside the multipliers, both favour larger transforms. */
+static const struct costs amd_costs[] = {
+    [ISA_BASELINE] = {ON_BASELINE, AMD_CACHE, .store = 1.5, .winograd = 2, .fft = 4},
+    [ISA_AVX2] = {ON_AVX2, AMD_CACHE, .store = 1.4, .winograd = 1.3, .fft = 2.5},
+    [ISA_AVX512] = {ON_AVX512, AMD_CACHE, .store = 2.4, .winograd = 1.4, .fft = 2.2},
 };
 
 enum isa cpu_isa;
@@ -54,11 +51,12 @@ static enum isa best_isa(void) {
 #endif
 }
 
-static enum maker cpu_maker(void) {
+static bool is_amd(void) {
 #ifdef __x86_64__
-    if (__builtin_cpu_is("amd")) return AMD;
+    return __builtin_cpu_is("amd");
+#else
+    return false;
 #endif
-    return OTHER_MAKER;
 }
 
 /* Arm's C library and some virtual machines report no sizes, or absurd ones. */
@@ -68,7 +66,7 @@ static double cache_bytes(int level, double least, double most) {
 
 __attribute__((constructor)) static void read_machine(void) {
     cpu_isa = best_isa();
-    const struct costs *rows = costs[cpu_maker()];
+    const struct costs *rows = is_amd() ? amd_costs : usual_costs;
     const char *most = getenv("TENON_MAX_ISA");
     for (enum isa isa = ISA_BASELINE; most && isa < ISA_AVX512; isa++)
         if (isa < cpu_isa && strcasecmp(most, rows[isa].isa) == 0) cpu_isa = isa;

@@ -174,7 +174,8 @@ INLINE void transpose_wide_tile(struct sheet s) {
 INLINE void transpose_tiles(struct sheet s, const int item) {
     const int width = item == 8 ? WIDE_TILE : VECTOR_BYTES / item, height = item == 8 ? WIDE_TILE : LANES;
     const bool along_rows = llabs(s.columns.from) > llabs(s.rows.to);
-    const bool prefetches = llabs(s.columns.from) <= 1024 * item; /* further apart, lines would evict each other */
+    /* Three tiles on: across the columns if they are near, and else along them, or lines would evict each other. */
+    const int64_t next_load = llabs(s.columns.from) <= 1024 * item ? 48 * s.columns.from : along_rows ? 192 : 0;
     const bool steps_back = (LANES < 16 || item == 8) && s.rows.size >= height && s.columns.size >= width;
     /* A store across two cache lines is slow unless both are there already. */
     const bool straddles = s.rows.to % VECTOR_BYTES != 0 && s.rows.to > 4 * VECTOR_BYTES;
@@ -185,9 +186,9 @@ INLINE void transpose_tiles(struct sheet s, const int item) {
         if (steps_back && 4 * tile.rows.size * tile.columns.size > height * width)
             tile = part_of(s, min64(r, s.rows.size - height), height, min64(c, s.columns.size - width), width);
         const bool whole = tile.rows.size == height && tile.columns.size == width;
-        if (whole && prefetches) {
+        if (whole && next_load) {
             UNROLL
-            for (int i = 0; i < width; i++) __builtin_prefetch(tile.from + (i + 48) * s.columns.from);
+            for (int i = 0; i < width; i++) __builtin_prefetch(tile.from + i * s.columns.from + next_load);
         }
         if (whole && straddles) {
             UNROLL

@@ -334,10 +334,9 @@ bool transform_run(struct call *call, const struct problem *p, const void *state
     if (plan->packing != PACK_IN_TILE && !(job.pack = pack_weights(call, p, plan, (float *)shared))) return false;
     const double bytes = (double)(view_elements(&p->x) * p->x.item + view_elements(&p->y) * p->y.item);
     job.prefetches = bytes > machine.l2_bytes;
-    /* The CPU fetches long runs well enough, unless they come from memory or the products have nothing else to fetch.
-     */
-    job.long_runs =
-        (stays_in_cache(plan) && view_is_channels_last(&p->x)) || (is_direct(&plan->form) && bytes > machine.l3_bytes);
+    /* Even a CPU that follows long runs gains if they come from memory, or the products have nothing else to fetch. */
+    job.long_runs = !machine.costs.follows_runs || (stays_in_cache(plan) && view_is_channels_last(&p->x)) ||
+                    (is_direct(&plan->form) && bytes > machine.l3_bytes);
     job.out_of_memory = narrow && !matmuls_acquire(p, plan, &job.matmuls);
     if (!job.out_of_memory) {
         for (int w = 0; w < call->workers; w++) ((struct held *)worker_scratch(call, w))->window = -1;
