@@ -99,7 +99,7 @@ static void one_plan_serves_any_size_padding_and_layout(void) {
     find_operator("conv_transpose")->destroy(find_operator("conv_transpose"), plan);
 }
 
-static void new_lengths_pack_nothing(void) {
+static void new_lengths_only_choose_from_the_menu(void) {
     struct tensor *weight = tensor_random(F32, SHAPE(64, 32, 4), ROW_MAJOR);
     weight->flags = TENON_ARG_CONSTANT;
     struct layer d = {.rank = 1,
@@ -113,9 +113,12 @@ static void new_lengths_pack_nothing(void) {
                       .padding = {1},
                       .padding_end = {1}};
     TenonPlan *plan = NULL;
-    const size_t first = check_on_plan(&plan, &d, weight, ROW_MAJOR);
-    for (d.in[0] = 201; d.in[0] < 700; d.in[0] += 17)
-        CU_ASSERT_EQUAL(check_on_plan(&plan, &d, weight, ROW_MAJOR), first);
+    size_t held = 0, forms = 0;
+    for (; d.in[0] < 700; d.in[0] += 17) {
+        const size_t bytes = check_on_plan(&plan, &d, weight, ROW_MAJOR);
+        forms += bytes != held, held = bytes;
+    }
+    CU_ASSERT(forms <= 3);
     find_operator("conv_transpose")->destroy(find_operator("conv_transpose"), plan);
 }
 
@@ -313,7 +316,7 @@ static void bad_tensors_are_named(void) {
 
 TEST_MAIN(TEST(bias_reaches_cells_that_no_tap_does), TEST(stride_with_dilation),
           TEST(output_padding_may_reach_the_stride), TEST(strides_of_unit_dimensions_mean_nothing), TEST(empty_tensors),
-          TEST(one_plan_serves_any_size_padding_and_layout), TEST(new_lengths_pack_nothing),
+          TEST(one_plan_serves_any_size_padding_and_layout), TEST(new_lengths_only_choose_from_the_menu),
           TEST(workspace_is_bounded_and_fits_64_workers), TEST(bad_attributes_are_named), TEST(bad_tensors_are_named),
           TEST(packs_are_few_and_bounded_by_the_weight), TEST(groups_do_not_mix), TEST(each_padding_mode),
           TEST(a_long_filter), TEST(bad_convolutions_are_named))

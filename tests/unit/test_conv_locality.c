@@ -5,6 +5,7 @@
 #include <inttypes.h>
 #include <math.h>
 #include <stdio.h>
+#include <string.h>
 #ifdef __x86_64__
 #include <xmmintrin.h>
 #endif
@@ -217,6 +218,19 @@ static void a_mask_is_counted_exactly(void) {
     CU_ASSERT(forward_is_local(&d, &call, 0));
 }
 
+static void only_weights_that_are_mostly_zeros_skip_the_transform(void) {
+    struct layer d = {true,           .rank = 2,       .batch = 1, .groups = 1, .in_channels = 64, .out_channels = 64,
+                      .in = {26, 26}, .kernel = {3, 3}};
+    layer_set_shapes(&d);
+    for (int64_t zeros = 2; zeros <= 3; zeros++) {
+        struct test_call call = forward_call(&d, tensor_random(F32, 4, d.x_shape, CHANNELS_LAST), constant_weight(&d));
+        for (int64_t i = 0; i < call.inputs[1]->count; i++)
+            if (i % 4 < zeros) tensor_set(call.inputs[1], i, 0);
+        CU_ASSERT(forward_is_local(&d, &call, 1e-5));
+        CU_ASSERT_PTR_NOT_NULL(strstr(call.log, zeros == 2 ? "transform" : "direct"));
+    }
+}
+
 static void masked_padding_reaches_no_gradient(void) {
     struct layer d = transposed(1, 128, 32, 300, 16, 8);
     d.batch = 2;
@@ -300,5 +314,6 @@ static void a_nan_leaves_other_samples_their_bits(void) {
 
 TEST_MAIN(TEST(results_on_ugly_data), TEST(gradients_on_ugly_data), TEST(a_masked_frame_or_row_spares_its_neighbours),
           TEST(silence_is_silent), TEST(designed_weights_take_direct_products), TEST(a_mask_is_counted_exactly),
-          TEST(masked_padding_reaches_no_gradient), TEST(an_offset_may_cancel), TEST(tiny_and_huge_values),
-          TEST(a_pack_ignores_flush_to_zero), TEST(a_nan_leaves_other_samples_their_bits))
+          TEST(only_weights_that_are_mostly_zeros_skip_the_transform), TEST(masked_padding_reaches_no_gradient),
+          TEST(an_offset_may_cancel), TEST(tiny_and_huge_values), TEST(a_pack_ignores_flush_to_zero),
+          TEST(a_nan_leaves_other_samples_their_bits))

@@ -43,3 +43,8 @@ void choose_algorithm(const struct problem *p, struct choice *choice) {
 void choose_exact_algorithm(const struct problem *p, struct choice *choice) {
     estimate(p, p->g.transposed ? &col2im_algorithm : &exact_planar_algorithm, is_integer(p) ? IMPOSSIBLE : 0, choice);
 }
+
+bool choose_for_designed(const struct problem *p, const struct choice *usual, struct choice *choice) {
+    return usual->algorithm == &transform_algorithm && forced != &transform_algorithm &&
+           estimate(p, &direct_algorithm, IMPOSSIBLE, choice);
+}

@@ -28,4 +28,7 @@ void choose_algorithm(const struct problem *p, struct choice *choice);
 /* One that takes any weights. */
 void choose_exact_algorithm(const struct problem *p, struct choice *choice);
 
+/* What stands by for designed weights, if the usual choice is a transform that nobody forced. */
+bool choose_for_designed(const struct problem *p, const struct choice *usual, struct choice *choice);
+
 #endif

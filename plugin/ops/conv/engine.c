@@ -1,5 +1,6 @@
 #include "plugin/ops/conv/engine.h"
 
+#include "plugin/ops/conv/designed.h"
 #include "plugin/ops/conv/finite.h"
 #include "plugin/ops/conv/recent.h"
 #include "plugin/ops/conv/simplify.h"
@@ -32,7 +33,7 @@ static bool needs_finite_weights(const struct problem *p, const struct outline *
 static void make_plan(const struct problem *given, int64_t workers, struct conv_plan *plan) {
     const struct problem p = simplified(given);
     const struct outline *outline = &plan->usual.plan.outline;
-    plan->tiles = 0, plan->shared_bytes = plan->worker_bytes = 0, plan->reserve.algorithm = NULL;
+    plan->tiles = 0, plan->shared_bytes = plan->worker_bytes = 0;
     choose_algorithm(&p, &plan->usual);
     add_choice(&p, workers, &plan->usual, plan);
     plan->name = outline->name, plan->cycles = outline->cycles;
@@ -40,6 +41,10 @@ static void make_plan(const struct problem *given, int64_t workers, struct conv_
     if (needs_finite_weights(&p, outline) || (outline->ignores_zero_points && p.integers.has_weight_zero_points)) {
         choose_exact_algorithm(&p, &plan->reserve);
         add_choice(&p, is_integer(&p) ? workers : 1, &plan->reserve, plan);
+    } else if (choose_for_designed(&p, &plan->usual, &plan->reserve)) {
+        add_choice(&p, workers, &plan->reserve, plan);
+    } else {
+        plan->reserve.algorithm = NULL;
     }
 }
 
@@ -75,10 +80,14 @@ bool conv_run(struct call *call, const struct problem *given, const struct conv_
     else memset(shared, 0, bias_bytes(&p));
     p.biases = (const float *)shared;
     if (!plan->reserve.algorithm) return run_choice(call, &p, &plan->usual, shared);
-    const bool checks_after = !is_integer(&p) && shows_in_corners(&p) && !plan->usual.plan.outline.skips_padding;
-    if (is_integer(&p) ? !p.integers.has_weight_zero_points : checks_after || has_finite_weights(call, &p)) {
-        if (!run_choice(call, &p, &plan->usual, shared)) return false;
-        if (!checks_after || has_finite_corners(&p) || has_finite_weights(call, &p)) return true;
+    if (plan->reserve.algorithm == &direct_algorithm) {
+        if (!looks_designed(&p.weight)) return run_choice(call, &p, &plan->usual, shared);
+    } else {
+        const bool checks_after = !is_integer(&p) && shows_in_corners(&p) && !plan->usual.plan.outline.skips_padding;
+        if (is_integer(&p) ? !p.integers.has_weight_zero_points : checks_after || has_finite_weights(call, &p)) {
+            if (!run_choice(call, &p, &plan->usual, shared)) return false;
+            if (!checks_after || has_finite_corners(&p) || has_finite_weights(call, &p)) return true;
+        }
     }
     call->algorithm = plan->reserve.plan.outline.name;
     return run_choice(call, &p, &plan->reserve, shared);

@@ -13,7 +13,7 @@ struct conv_plan {
     size_t shared_bytes, worker_bytes;
 
     struct choice usual;
-    struct choice reserve; /* for weights that the usual one cannot take, if there are such */
+    struct choice reserve; /* for weights that the usual one cannot take or is slow on, if there are such */
 };
 
 /* Reads no data. y must not be empty. */

@@ -268,6 +268,24 @@ void find_suspects(const struct grid *grid, const struct survey *survey, struct 
             check_run(&check, window_passes, line + run, ceil_div(width - run, runs), sums, columns, suspects);
 }
 
+static bool is_silent(const struct check *check, const struct suspect *cell) {
+    const struct grid *grid = check->grid;
+    const int32_t *peaks = grid->window->peaks + band_origin(grid, check->pixel) + offset_of(cell, check->cell);
+    for (int64_t d = 0; d < grid->bands[0]->taps; d++)
+        for (int64_t h = 0; h < grid->bands[1]->taps; h++)
+            for (int64_t w = 0; w < grid->bands[2]->taps; w++)
+                if (peaks[d * check->pixel[DIM_D] + h * check->pixel[DIM_H] + w * grid->axes[2].tap_step]) return false;
+    return true;
+}
+
+void drop_silent_cells(const struct grid *grid, struct suspects *suspects) {
+    const struct check check = start_check(grid, NULL);
+    int64_t kept = 0;
+    for (int64_t i = 0; i < suspects->count; i++)
+        if (!is_silent(&check, &suspects->cells[i])) suspects->cells[kept++] = suspects->cells[i];
+    suspects->count = kept;
+}
+
 /* The least part of the cells for which a tap reads no padding. That is at the first or the last tap of each axis. */
 static float least_coverage(const struct grid *grid, const struct region *cells) {
     float part = 1;

@@ -36,4 +36,7 @@ void add_suspects(const struct grid *grid, int64_t tile, struct suspects *suspec
 int64_t index_suspects(const struct grid *grid, const struct suspects *suspects, const int64_t tap[3],
                        const struct stage *cells, int64_t *inputs, int64_t *offsets);
 
+/* Leaves out those that only zeros reach. With finite weights they are their bias. The window must have peaks. */
+void drop_silent_cells(const struct grid *grid, struct suspects *suspects);
+
 #endif

@@ -180,7 +180,7 @@ static const struct survey *pack_and_multiply(const struct transform_tile *t) {
 }
 
 /* By the definition, a tap at a time, each on the cells for which it reads no padding. */
-static void redo_cells(const struct transform_tile *t, const struct suspects *suspects) {
+static void redo_cells(const struct transform_tile *t, const struct survey *survey, struct suspects *suspects) {
     const struct grid *grid = &t->grid;
     int64_t *inputs = (int64_t *)(t->scratch + t->plan->at_redo), *cells = inputs + suspects->count,
             *channels = cells + suspects->count, tap[3];
@@ -189,6 +189,8 @@ static void redo_cells(const struct transform_tile *t, const struct suspects *su
         memcpy(t->sums.data + cell->n * strides[DIM_N] + cell->at[0] * strides[DIM_D] + cell->at[1] * strides[DIM_H] +
                    cell->at[2] * strides[DIM_W],
                segment_bias(t), t->columns * sizeof(float));
+    if (survey->finite && t->window.peaks) drop_silent_cells(grid, suspects);
+    if (suspects->count == 0) return;
     for (struct packer packer = start_packer(t->p, t->plan, t->group, t->block, t->scratch); load_chunk(&packer);) {
         for (int64_t c = 0; c < packer.words; c++) channels[c] = packer.first + c;
         for (tap[0] = 0; tap[0] < grid->bands[0]->taps; tap[0]++)
@@ -230,7 +232,7 @@ static void compute_segment(struct job *job, const struct transform_tile *t, boo
     if (is_direct(&plan->form) && (survey->finite || !reads_zero_padding(&t->p->g))) return;
     struct suspects suspects = {(struct suspect *)(t->scratch + plan->at_suspects), 0};
     find_suspects(&t->grid, survey, ((const struct held *)t->scratch)->peaks, &t->sums, t->columns, &suspects);
-    if (suspects.count) redo_cells(t, &suspects);
+    if (suspects.count) redo_cells(t, survey, &suspects);
 }
 
 static void compute_bands(struct job *job, struct transform_tile *t, bool fresh) {
