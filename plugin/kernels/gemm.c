@@ -18,8 +18,12 @@ struct block {
     const float *addend;
     float least, most;
     bool accumulate, integer, finishes;
-    bool in_runs; /* as the product's, and the rows of B are dense */
-    int last;     /* lanes in the last vector */
+    bool in_runs;   /* as the product's, and the rows of B are dense */
+    int span_count; /* in runs: the stretches of the terms that count */
+    struct span {
+        int first, end;
+    } spans[DEPTH / TERM_GROUP / 2];
+    int last; /* lanes in the last vector */
     struct upcoming *upcoming;
 
     /* The first `passes` each prefetch two lines for each term: start + pass * per_pass + term * per_term, and
@@ -75,7 +79,8 @@ static __attribute__((noinline)) struct stretch fetch_upcoming(struct block *blo
 struct variant {
     int rows, vectors;
     enum addressing addressing;
-    bool whole, in_runs; /* all lanes are used, and hold floats */
+    bool whole; /* All lanes are used, and hold floats. */
+    bool in_runs;
 };
 
 enum start { FROM_ZERO, FROM_BIAS, FROM_ROW_BIAS, FROM_C };
@@ -121,7 +126,7 @@ INLINE void add_term(vec *sums, const float *b, const float *a, int64_t a_row, c
     vec row[VECTORS];
     UNROLL
     for (int j = 0; j < v.vectors; j++)
-        row[j] = j < v.vectors - 1 || v.whole ? vec_load(b + j * LANES) : vec_load_n(b + j * LANES, last);
+        row[j] = j < v.vectors - 1 || v.whole || v.in_runs ? vec_load(b + j * LANES) : vec_load_n(b + j * LANES, last);
     UNROLL
     for (int r = 0; r < v.rows; r++) {
         const vec factor = vec_splat(v.addressing == INDIRECT_A ? rows[r][term] : a[r * a_row]);
@@ -155,9 +160,10 @@ INLINE void run_pass(struct block *block, int64_t pass, int64_t first, const str
         for (int r = 0; r < v.rows; r++)
             for (int line = 0; line < lines; line++)
                 prefetch((const char *)(block->addend + block->c_rows[first + r]) + line * LINE);
-    if (v.in_runs) {
+    for (int span = 0; v.in_runs && span < block->span_count; span++) {
+        terms = block->terms + block->spans[span].first, b = block->b + block->spans[span].first * v.vectors * LANES;
         /* Nearly all of a convolution's time goes here, where there is little but loads and products. */
-        for (const int64_t *end = terms + block->depth; terms < end;
+        for (const int64_t *end = block->terms + block->spans[span].end; terms < end;
              terms += TERM_RUN, b += TERM_RUN * v.vectors * LANES) {
             const int64_t term = *terms;
             UNROLL
@@ -193,8 +199,10 @@ INLINE void run_block(struct block *block, const struct variant v) {
 #define BLOCK(addressing, rows, vectors)                                                  \
     static void addressing##_##rows##x##vectors(struct block *block) {                    \
         if ((vectors) > VECTORS || (rows) > most_rows(vectors)) return;                   \
-        if ((addressing) == INDIRECT_A && block->in_runs)                                 \
+        if ((addressing) == INDIRECT_A && block->in_runs && block->last == LANES)         \
             run_block(block, (struct variant){rows, vectors, addressing, true, true});    \
+        else if ((addressing) == INDIRECT_A && block->in_runs)                            \
+            run_block(block, (struct variant){rows, vectors, addressing, false, true});   \
         else if (block->last == LANES && !block->integer)                                 \
             run_block(block, (struct variant){rows, vectors, addressing, true, false});   \
         else run_block(block, (struct variant){rows, vectors, addressing, false, false}); \
@@ -209,21 +217,38 @@ typedef void (*block_fn)(struct block *);
 static const block_fn blocks[ADDRESSINGS * 4 * MOST_ROWS] = {EACH_BLOCK(BLOCK_NAME)};
 /* clang-format on */
 
-/* A slab is the part of B that is used against all rows of A at once. The rows go in passes of two heights, the
- * taller first. */
+/* A section's rows go in passes of two heights, the taller first. */
+struct passes {
+    int64_t count, taller, least;
+};
+
+/* A slab is the part of B that is used against all rows of A at once. */
 struct slab {
     int64_t columns, depth;
-    int64_t passes, taller, least;
+    int64_t section_count;
+    struct passes passes[MAX_SECTIONS];
+    int64_t per_term; /* as the block's `ahead`, where no term is skipped */
     const block_fn *heights;
     bool gathers, dense;
 };
 
+/* Returns how many there are in all. */
+static int64_t cut_passes(const struct product *p, int vectors, struct slab *slab) {
+    int64_t all = 0;
+    slab->section_count = max64(p->section_count, 1);
+    for (int64_t i = 0; i < slab->section_count; i++) {
+        const int64_t rows = p->sections ? p->sections[i].rows : p->m,
+                      count = vectors == VECTORS ? ceil_div(rows, 6) : ceil_div(rows, MOST_ROWS);
+        slab->passes[i] = (struct passes){count, rows % count, rows / count};
+        all += count;
+    }
+    return all;
+}
+
 static void shape_slab(const struct product *p, struct slab *slab, struct block *block) {
     const int vectors = (int)ceil_div(slab->columns, LANES);
     const enum addressing addressing = p->a_terms ? INDIRECT_A : p->b_terms ? INDIRECT_B : STRIDED;
-    const int64_t passes = slab->passes = vectors == VECTORS ? ceil_div(p->m, 6) : ceil_div(p->m, MOST_ROWS);
-    slab->least = p->m / passes;
-    slab->taller = p->m - slab->least * passes;
+    const int64_t passes = cut_passes(p, vectors, slab);
     slab->heights = blocks + (addressing * 4 + vectors - 1) * MOST_ROWS;
     /* Rows of B that lie far apart evict each other, so those that many passes read are gathered first. */
     const bool apart = p->b_terms || (p->b_row > PANEL && (p->b_row > 1024 || p->b_row % 32 != 16));
@@ -232,7 +257,7 @@ static void shape_slab(const struct product *p, struct slab *slab, struct block 
     block->depth = slab->depth;
     block->last = (int)slab->columns - (vectors - 1) * LANES;
     block->b_row = slab->gathers ? PANEL : p->b_row;
-    slab->dense = block->last == LANES && block->b_row == vectors * LANES && slab->depth % TERM_RUN == 0;
+    slab->dense = block->b_row == vectors * LANES && slab->depth % TERM_RUN == 0;
 
     /* The first passes share out the lines of the next slab's rows. A packed one is a single run, which all passes
      * share evenly so that memory is never idle. */
@@ -249,13 +274,37 @@ static void shape_slab(const struct product *p, struct slab *slab, struct block 
         block->ahead.per_pass = each * LINE;
         block->ahead.second = (each - 1) * LINE;
     }
+    slab->per_term = block->ahead.per_term;
+    block->span_count = 1, block->spans[0] = (struct span){0, (int)slab->depth};
 }
 
-INLINE void multiply_slab(const struct slab *slab, struct block *block) {
-    block->pass = block->row = 0, block->end = slab->taller;
-    if (slab->taller) slab->heights[slab->least](block);
-    block->pass = slab->taller, block->row = slab->taller * (slab->least + 1), block->end = slab->passes;
-    slab->heights[slab->least - 1](block);
+/* The terms that are left prefetch for those that are skipped. */
+static void find_spans(const struct product *p, const struct slab *slab, uint64_t idle, struct block *block) {
+    int64_t piece = (block->terms - p->a_terms) / TERM_GROUP % p->pieces, busy = 0;
+    block->span_count = 0;
+    for (int term = 0, end = -1; term < slab->depth;
+         term += TERM_GROUP, piece = piece + 1 < p->pieces ? piece + 1 : 0) {
+        if (idle >> piece & 1) continue;
+        if (term != end) block->spans[block->span_count++].first = term;
+        block->spans[block->span_count - 1].end = end = term + TERM_GROUP;
+        busy += TERM_GROUP;
+    }
+    block->ahead.per_term = slab->per_term * slab->depth / max64(busy, 1);
+}
+
+INLINE void multiply_slab(const struct product *p, const struct slab *slab, struct block *block) {
+    const bool skips = block->in_runs && p->sections && (p->section_count > 1 || p->sections->idle);
+    block->end = block->row = 0;
+    for (int64_t i = 0; i < slab->section_count; i++) {
+        const struct passes *passes = &slab->passes[i];
+        if (skips) find_spans(p, slab, p->sections[i].idle, block);
+        block->pass = block->end, block->end += passes->taller;
+        if (passes->taller) slab->heights[passes->least](block);
+        block->row += passes->taller * (passes->least + 1);
+        block->pass = block->end, block->end += passes->count - passes->taller;
+        slab->heights[passes->least - 1](block);
+        block->row += (passes->count - passes->taller) * passes->least;
+    }
 }
 
 static __attribute__((noinline)) void gather_and_multiply(const struct product *p, const struct slab *slab,
@@ -267,7 +316,7 @@ static __attribute__((noinline)) void gather_and_multiply(const struct product *
             vec_store(gathered + l * PANEL + j, vec_load_n(from + j, lanes_for(slab->columns - j)));
     }
     block->b = gathered;
-    multiply_slab(slab, block);
+    multiply_slab(p, slab, block);
     block->b = NULL;
 }
 
@@ -286,7 +335,8 @@ static void multiply(const struct product *p) {
                           .c_rows = p->c_rows,
                           .integer = p->integer,
                           .upcoming = p->upcoming};
-    struct slab slab = {0};
+    struct slab slab;
+    slab.columns = slab.depth = 0;
     /* Slabs go in the order of B's memory: down a packed panel, or along the rows of a matrix in place. */
     const bool down = p->b_panel > p->b_row || panels == 1;
     for (int64_t item = 0; item < max64(p->batch, 1); item++) {
@@ -314,7 +364,7 @@ static void multiply(const struct product *p) {
                                                                      : b + (j + 1) * p->b_panel;
                 block.ahead.start = (const char *)next;
                 if (slab.gathers) gather_and_multiply(p, &slab, &block);
-                else multiply_slab(&slab, &block);
+                else multiply_slab(p, &slab, &block);
             }
         }
     }

@@ -7,7 +7,13 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-enum { TERM_RUN = 4 };
+enum { TERM_RUN = 4, TERM_GROUP = 16, MAX_SECTIONS = 27 };
+
+/* Successive rows of A. Term l belongs to piece l / TERM_GROUP % pieces, and is zero if that has its bit in `idle`. */
+struct row_section {
+    int64_t rows;
+    uint64_t idle;
+};
 
 /* Memory that the caller needs next, as counts[1] x counts[0] runs of bytes. A product prefetches a little of
  * it at a time, so that the wait for it hides behind the arithmetic, and leaves here how far it got. */
@@ -46,7 +52,9 @@ struct product {
     /* Indirect products, which read an image where it lies. With all of the first three, A[i][l] is at a_rows[i] +
      * a_terms[l] and row i of C at c_rows[i]. Or else, with the fourth, row l of B is at b_terms[l]. */
     const int64_t *a_rows, *a_terms, *c_rows, *b_terms;
-    int64_t in_runs; /* Of the first so many terms of A, each TERM_RUN lie side by side. */
+    int64_t in_runs; /* Of the first so many terms of A, each TERM_RUN lie side by side; and B has whole vectors. */
+    const struct row_section *sections; /* If set, all m rows, and the terms that each may skip */
+    int64_t section_count, pieces;
 
     /* With a_terms and a bias or sums to add to: C gets the `addend` too, if any, which is laid out as C is, and is
      * then held within bounds. A NaN passes. */

@@ -40,6 +40,7 @@ void open_narrow_window(struct transform_tile *t, bool fresh) {
     struct window *w = &t->window;
     const int64_t row = form->words * channels_per_word(form), words = box_pixels(&w->input) * form->words;
     w->source = stage_by_pixel(t->scratch + t->plan->at_source, &w->input, form->words);
+    w->padded = false; /* oneDNN takes the rows in their order, and skips no tap. */
     if (!fresh) return;
     struct stage stage = stage_by_pixel(w->source.data, &w->input, row);
     stage.dtype = t->p->x.dtype;

@@ -89,7 +89,9 @@ static double makespan(const void *closure, const struct tiling *tiling, int64_t
                         : columns <= 2 && costs->lanes == 16 ? 1.25
                                                              : 1.05) *
                        fmax(4 / box.rows, 1);
-    double arithmetic = box.products * form->words * out_vectors * fma + box.outputs * out_vectors * 1.5;
+    const double share_of_taps = direct && !narrow ? busy_share(&p->g, box.rows) : 1;
+    double arithmetic =
+        box.products * share_of_taps * form->words * out_vectors * fma + box.outputs * out_vectors * 1.5;
     if (form->operand == DTYPE_BF16) arithmetic /= matmul_bf16_advantage();
     double shared = plan->packing == PACK_IN_TILE
                         ? arithmetic * 1.1 + packing_cycles(p, plan) / groups

@@ -121,28 +121,31 @@ void spread_input(const struct grid *grid, const struct operand *operand) {
     }
 }
 
-static void index_tiles(const struct grid *grid, const int64_t steps[DIMS], int64_t *offsets) {
-    const int64_t width = grid->tiles[2], step = steps[DIM_W];
+static int64_t *index_tiles(const struct grid *grid, const struct tile_box *box, const int64_t steps[DIMS],
+                            int64_t *offsets) {
+    const int64_t width = box->count[2], step = steps[DIM_W];
     for (int64_t n = 0; n < grid->window->cells.count[DIM_N]; n++) {
-        for (int64_t d = 0; d < grid->tiles[0]; d++) {
-            for (int64_t h = 0; h < grid->tiles[1]; h++) {
-                int64_t at = n * steps[DIM_N] + d * steps[DIM_D] + h * steps[DIM_H];
+        for (int64_t d = box->first[0]; d < box->first[0] + box->count[0]; d++) {
+            for (int64_t h = box->first[1]; h < box->first[1] + box->count[1]; h++) {
+                int64_t at = n * steps[DIM_N] + d * steps[DIM_D] + h * steps[DIM_H] + box->first[2] * step;
                 for (const int64_t *end = offsets + width; offsets < end; at += step) *offsets++ = at;
             }
         }
     }
+    return offsets;
 }
 
-void index_rows(const struct grid *grid, const struct operand *operand, int64_t *offsets) {
+int64_t *index_rows(const struct grid *grid, const struct tile_box *box, const struct operand *operand,
+                    int64_t *offsets) {
     int64_t steps[DIMS] = {operand->strides[DIM_N]};
     for (int a = 0; a < 3; a++)
         steps[DIM_D + a] = operand->strides[DIM_D + a] *
                            (grid->shapes[a]->points > 1 ? grid->shapes[a]->pieces : grid->axes[a].cell_step);
-    index_tiles(grid, steps, offsets);
+    return index_tiles(grid, box, steps, offsets);
 }
 
-void index_cells(const struct grid *grid, const struct stage *cells, int64_t *offsets) {
-    index_tiles(grid, cells->stride, offsets);
+int64_t *index_cells(const struct grid *grid, const struct tile_box *box, const struct stage *cells, int64_t *offsets) {
+    return index_tiles(grid, box, cells->stride, offsets);
 }
 
 void index_terms(const struct grid *grid, const struct operand *operand, int64_t channels, int64_t *offsets) {

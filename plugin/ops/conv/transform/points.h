@@ -94,13 +94,22 @@ static inline int64_t point_row(int64_t channels) {
 struct operand lay_out_operand(const struct grid *grid, float *room);
 void spread_input(const struct grid *grid, const struct operand *operand);
 
-/* The offset of each row in an operand, and in a stage of the cells. */
-void index_rows(const struct grid *grid, const struct operand *operand, int64_t *offsets);
-void index_cells(const struct grid *grid, const struct stage *cells, int64_t *offsets);
+/* Some of a grid's tiles, in all of its images. */
+struct tile_box {
+    int64_t first[3], count[3];
+};
+
+static inline struct tile_box all_tiles(const struct grid *grid) {
+    return (struct tile_box){.count = {grid->tiles[0], grid->tiles[1], grid->tiles[2]}};
+}
+
+/* The offset of each of those rows in an operand, and in a stage of the cells. They return the end of the list. */
+int64_t *index_rows(const struct grid *grid, const struct tile_box *box, const struct operand *operand,
+                    int64_t *offsets);
+int64_t *index_cells(const struct grid *grid, const struct tile_box *box, const struct stage *cells, int64_t *offsets);
 
 /* The offset of each term of a row. Terms go by groups of channels, then by piece, then by channel, so that a product
  * uses each cache line of the operand up at once. */
-enum { TERM_GROUP = 16 };
 void index_terms(const struct grid *grid, const struct operand *operand, int64_t channels, int64_t *offsets);
 
 /* [point][row][column], with rows of `row` floats. */

@@ -103,13 +103,14 @@ static void open_band(struct transform_tile *t, int b, bool fresh) {
     grid->bands[2] = &plan->axes[2].bands[b];
     grid->shapes[2] = shape_of_band(plan, 2, grid->bands[2]);
     count_grid(grid);
+    cut_sections(grid, &t->sections);
     t->operand = lay_out_operand(grid, t->scratch + plan->at_points + b * plan->band_points);
     int64_t *rows = (int64_t *)(t->scratch + plan->at_rows + b * plan->band_rows),
             *terms = (int64_t *)(t->scratch + plan->at_terms + b * plan->band_terms);
     t->rows = rows, t->terms = terms;
     if (!fresh) return;
     if (grid->points > 1 && grid->pieces > 0) spread_input(grid, &t->operand);
-    index_rows(grid, &t->operand, rows);
+    for (int i = 0; i < t->sections.count; i++) rows = index_rows(grid, &t->sections.boxes[i], &t->operand, rows);
     index_terms(grid, &t->operand, plan->form.words, terms);
 }
 
@@ -122,7 +123,9 @@ static struct products multiply_strip(const struct transform_tile *t, const floa
                   width = min64(segment->strip, round_up(segment->columns, segment->panel) - column);
     const struct products products = {t->scratch + t->plan->at_products, width, point_stride(grid->rows * width)};
     int64_t *cells = (int64_t *)(t->scratch + t->plan->at_cells);
-    if (grid->points == 1) index_cells(grid, &t->sums, cells);
+    int64_t *next = cells;
+    for (int i = 0; i < t->sections.count && grid->points == 1; i++)
+        next = index_cells(grid, &t->sections.boxes[i], &t->sums, next);
     for (int64_t row = 0; row < grid->rows && grid->points > 1; row++) cells[row] = row * width;
     const int64_t n = min64(width, t->columns - column);
     gemm_kernels()->multiply(&(struct product){
@@ -133,6 +136,9 @@ static struct products multiply_strip(const struct transform_tile *t, const floa
         .a_rows = t->rows,
         .a_terms = t->terms + first * grid->pieces,
         .in_runs = words % TERM_RUN && grid->pieces > 1 ? words / TERM_GROUP * TERM_GROUP * grid->pieces : k,
+        .sections = t->sections.rows,
+        .section_count = t->sections.count,
+        .pieces = grid->pieces,
         .b = weights + column * grid->points * k,
         .b_row = segment->panel,
         .b_panel = k * segment->panel,

@@ -2,6 +2,7 @@
 #ifndef TENON_CONV_TRANSFORM_TILE_H
 #define TENON_CONV_TRANSFORM_TILE_H
 
+#include "plugin/ops/conv/transform/sections.h"
 #include "plugin/ops/conv/transform/transform.h"
 
 struct transform_tile {
@@ -21,6 +22,7 @@ struct transform_tile {
 
     /* The segment at hand. */
     struct grid grid;
+    struct sections sections; /* in whose order the rows go */
     struct operand operand;
     const int64_t *rows, *terms;
     struct segment segment;

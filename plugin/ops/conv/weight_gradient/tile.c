@@ -167,7 +167,8 @@ static void add_products(struct tile *t, const bool *skipped) {
         spread_input(grid, &x);
         transform_cells(grid, TRANSFORM_EVALUATE, &dy, &t->dy, outputs, NULL);
     }
-    index_rows(grid, &x, table_at(t, plan->at_rows));
+    const struct tile_box all = all_tiles(grid);
+    index_rows(grid, &all, &x, table_at(t, plan->at_rows));
     index_terms(grid, &x, inputs, table_at(t, plan->at_terms));
     const struct products sums = direct ? (struct products){t->sums.values, plan->row, 0} : products_of(t);
     /* With one piece the operand is a plain matrix, unless it is a window with gaps. */
