@@ -12,7 +12,7 @@
 
 #define COMMON_COSTS .fma = 0.5, .product = 120, .tile = 1500, .wake = 30e3, .hash_bytes = 8, .memory_bytes = 4
 #define INTEL_CACHE .l3_bytes = 7, .spilled_bytes = 7, .follows_runs = true
-#define AMD_CACHE .l3_bytes = 10, .spilled_bytes = 32
+#define AMD_CACHE .l3_bytes = 10, .spilled_bytes = 32, .near_l3 = true
 
 #define ON_BASELINE "baseline", false, 4, COMMON_COSTS, .copy = 2, .transpose = 4
 #define ON_AVX2 "avx2", true, 8, COMMON_COSTS, .copy = 3, .transpose = 5

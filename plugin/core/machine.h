@@ -18,7 +18,8 @@ struct costs {
     double wake;                               /* of work that repays waking a thread */
     double l3_bytes, memory_bytes, hash_bytes; /* that one core reads in a cycle */
     double spilled_bytes;                      /* that it writes beyond the second-level cache and reads back */
-    bool follows_runs;                         /* Its own prefetcher keeps up with many long runs at once. */
+    bool near_l3;      /* Reading it takes so little time that only long sums gain by prefetching. */
+    bool follows_runs; /* Its own prefetcher keeps up with many long runs at once. */
 };
 
 struct machine {

@@ -374,7 +374,7 @@ static void run_tile(void *closure, int64_t number, void *scratch) {
 
     /* The products fetch the next tile's input, as its first tap sees it, and its output. */
     struct upcoming upcoming[3];
-    if (number + 1 < job->plan->outline.tiles && has_unit_strides(g)) {
+    if (number + 1 < job->plan->outline.tiles && has_unit_strides(g) && repays_prefetch(job->p)) {
         locate_tile(&next, number + 1);
         next.planes.start[DIM_C] = next.first_group * g->in_channels;
         next.planes.count[DIM_C] = next.groups * min64(g->in_channels, job->plan->inputs);

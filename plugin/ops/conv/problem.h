@@ -66,6 +66,15 @@ static inline bool can_sum_in_y(const struct problem *p) {
                                                               residual->stride[inner] == 1));
 }
 
+static inline double image_bytes(const struct problem *p) {
+    return (double)(view_elements(&p->x) * p->x.item + view_elements(&p->y) * p->y.item);
+}
+
+/* Whether products without a transform should fetch the next tile's memory. */
+static inline bool repays_prefetch(const struct problem *p) {
+    return image_bytes(p) > (machine.costs.near_l3 ? machine.l3_bytes / 2 : machine.l2_bytes);
+}
+
 /* One group's weights as (input channel, output channel, taps). */
 static inline struct view weight_of_group(const struct problem *p, int64_t group) {
     const struct view *weight = &p->weight;

@@ -127,7 +127,9 @@ static double product_cycles(const struct problem *p, const struct col2im_plan *
     } else {
         const int64_t run = plan->taps[2] * (plan->form == COL2IM_CHANNELS ? size[DIM_C] : 1);
         vectors = pixels * (double)ceil_div(columns, lanes) * (columns <= lanes ? 1.2 : 1);
-        adds = pixels * (double)columns / (double)run * (add * (double)ceil_div(run, lanes) + start_run + 2);
+        /* With one run for each pixel, each overlaps the last, and waits for its store. */
+        const double stall = columns == run && plan->taps[2] > p->g.axes[2].stride ? 12 : 0;
+        adds = pixels * (double)columns / (double)run * (add * (double)ceil_div(run, lanes) + start_run + 2 + stall);
     }
     /* Weights in place are read along rows that lie far apart, which the cache serves worse than a pack. */
     const double all_weights = (double)view_elements(&p->weight) * sizeof(float), unpacked = 1.45;

@@ -203,7 +203,8 @@ static void overlap_add(const struct tile *t, int64_t group, const struct stage 
 
 static void add_input(struct tile *t, const struct box *next) {
     fetch_input(t);
-    const bool prefetches = next && box_pixels(next) * next->count[DIM_C] <= COL2IM_PREFETCH_FLOATS;
+    const bool prefetches =
+        next && repays_prefetch(t->p) && box_pixels(next) * next->count[DIM_C] <= COL2IM_PREFETCH_FLOATS;
     struct upcoming upcoming = prefetches ? input_memory(t->p, *next) : (struct upcoming){0};
     for (int64_t group = 0; group < t->groups; group++) {
         const struct stage products = multiply(t, group, prefetches ? &upcoming : NULL);

@@ -69,7 +69,7 @@ void lay_out_pack(const struct geometry *g, const struct polyphase axes[3], cons
     }
     layout->blocks = ceil_div(g->out_channels, form->block);
     layout->floats = g->groups * rows_before(layout, 0, axes[0].phases) * rows_before(layout, 1, axes[1].phases) *
-                     layout->blocks * block_floats(layout) * form->words;
+                     layout->blocks * block_floats(layout) * room_for_words(form, form->words);
 }
 
 int64_t pack_offset(const struct pack_layout *layout, const struct form *form, int64_t group, int64_t block,
@@ -84,7 +84,7 @@ int64_t pack_offset(const struct pack_layout *layout, const struct form *form, i
     const int64_t across =
         tap_phases[2] ? rows_before(layout, 2, tap_phases[2]) * layout->widths[0] / layout->axes[2].longer : 0;
     return ((rows * layout->blocks + d_rows * h_rows * block) * block_floats(layout) + d_rows * h_rows * across) *
-           form->words;
+           room_for_words(form, form->words);
 }
 
 /* A block fills a strip of products. Direct products take more where their sums are short, so that a channels-last y
@@ -225,7 +225,7 @@ static bool take_room(const struct geometry *g, const struct polyphase axes[3], 
     return true;
 }
 
-/* Adds the quickest form, unless that is the direct one or is there already. */
+/* Adds the quickest form, unless that is the direct one. */
 static void add_form(const struct geometry *g, const struct polyphase axes[3], double cells, double *room,
                      struct menu *menu) {
     double side = g->rank == 1 ? cells : g->rank == 2 ? sqrt(cells) : cbrt(cells);
@@ -236,8 +236,7 @@ static void add_form(const struct geometry *g, const struct polyphase axes[3], d
     for (int attempt = 0; attempt < 3; attempt++) {
         struct search s = {g, cells, side, *room * (1 - 0.25 * attempt), INFINITY, {.words = (int)g->in_channels}};
         each_form(g, axes, MAX_ERROR_GAIN, weigh_form, &s);
-        if (is_direct(&s.best) || (menu->count && memcmp(s.best.axes, menu->forms[0].axes, sizeof s.best.axes) == 0))
-            return;
+        if (is_direct(&s.best)) return;
         choose_columns(g, &s.best);
         if (!take_room(g, axes, &s.best, room)) continue;
         menu->forms[menu->count++] = s.best;
@@ -266,13 +265,19 @@ struct menu weight_menu(const struct problem *p, const struct polyphase axes[3])
     struct menu menu = {0};
     /* The larger a model's weight, the fewer pixels it usually meets. */
     const double many = fmin(g->rank == 1 ? fmax(6e8 / weights, 256) : fmax(2e9 / weights, 1024), 1e5),
-                 few = g->rank == 1 ? 64 : 128;
+                 few = g->rank == 1 ? 96 : 128;
     const struct form direct = direct_form(g, p->weight.item == 1 ? DTYPE_U8 : DTYPE_F32);
-    /* A huge upsampling weight sits at a bottleneck of few pixels, so its direct form has the first claim. */
-    menu.keeps_direct = g->transposed && weights > 4e6 && take_room(g, axes, &direct, &room);
+    /* A huge upsampling weight, or a volume's large one, may sit at a bottleneck of few pixels. So its direct form has
+     * the first claim. */
+    menu.keeps_direct = weights > (g->rank == 3    ? 1e6
+                                   : g->transposed ? 4e6
+                                                   : INFINITY) &&
+                        take_room(g, axes, &direct, &room);
+    const double before = room;
     if (!is_integer(p) && repays_transforms(g, axes)) add_form(g, axes, many, &room, &menu);
+    const double smaller = 0.76 * (before - room); /* A second form of nearly the first's size would be of no use. */
     menu.keeps_direct = menu.keeps_direct || take_room(g, axes, &direct, &room);
-
+    room = fmin(room, smaller);
     if (menu.count) add_form(g, axes, few, &room, &menu);
     return menu;
 }

@@ -22,6 +22,12 @@ static inline int64_t channels_per_word(const struct form *form) {
     return form->operand == DTYPE_F32 ? 1 : form->operand == DTYPE_BF16 ? 2 : 4;
 }
 
+/* The words that each point of a pack has room for. One to spare keeps the points, which are written together, out of
+ * each other's cache sets. */
+static inline int64_t room_for_words(const struct form *form, int64_t words) {
+    return words + (!is_direct(form) && words % TERM_GROUP == 0);
+}
+
 /* The columns of a segment go in strips of whole panels, each of which is one batch of products. */
 struct segment {
     int64_t first_phase, tap_phase, phases;

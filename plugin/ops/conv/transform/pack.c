@@ -108,21 +108,21 @@ void pack_chunk(const struct packer *packer, const int64_t tap_phases[2], const 
         shapes[a] = shape_of_phase(&packer->plan->layout, a, phases[a]);
         pieces *= shapes[a]->pieces, points *= shapes[a]->points;
     }
-    const int64_t terms = words * pieces, width = round_up(segment->columns, panel), row = packer->taps.stride[DIM_N];
+    const int64_t terms = words * pieces, room = room_for_words(&packer->plan->form, words) * pieces,
+                  width = round_up(segment->columns, panel), row = packer->taps.stride[DIM_N];
     struct transform t = {.kind = TRANSFORM_EVALUATE, .from_tile = row, .to_tile = panel};
     for (int64_t piece = 0; piece < pieces; piece++) {
         aim_at_piece(packer, phases, piece, &t);
         const float *from = t.from;
         for (int64_t column = 0, strip = 0; column < segment->columns; column += panel) {
             if (column == strip + segment->strip) strip = column;
-            for (int64_t a = 2, step = min64(segment->strip, width - strip) * terms; a >= 0;
-                 step *= shapes[a--]->points)
+            for (int64_t a = 2, step = min64(segment->strip, width - strip) * room; a >= 0; step *= shapes[a--]->points)
                 t.axes[a].to_step = step;
             t.channels = min64(panel, segment->columns - column);
             for (int64_t word = 0; word < packer->words; word += t.tiles) {
                 t.tiles = pieces == 1 ? packer->words : min64(TERM_GROUP, packer->words - word);
                 t.from = from + word * row + column;
-                t.to = to + (strip * points + column - strip) * terms +
+                t.to = to + strip * points * room + (column - strip) * terms +
                        ((packer->first - first + word) * pieces + piece * t.tiles) * panel;
                 transform_kernels()->run(&t);
             }

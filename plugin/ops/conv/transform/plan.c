@@ -24,7 +24,8 @@ struct sizing {
 /* Sums over the bands of an axis, for a box of that many cells. Those of a box are their products over the axes. */
 struct tally {
     double products, slots, outputs, rows, pixels, cells;
-    double held; /* the slots that a worker holds at once */
+    double held;  /* the slots that a worker holds at once */
+    double lines; /* of slots along W, each of which is a call of a transform */
 };
 
 static struct tally tally_axis(const struct transform_plan *plan, int a, int64_t cells) {
@@ -35,6 +36,9 @@ static struct tally tally_axis(const struct transform_plan *plan, int a, int64_t
         const double tiles = (double)count_tiles(shape, cells), outputs = tiles * shape->points * (double)band->phases,
                      slots = (double)(count_slots(axis, shape, cells) * shape->points);
         sum.products += outputs * (double)shape->pieces, sum.outputs += outputs, sum.slots += slots;
+        sum.lines += a < 2               ? slots / shape->points
+                     : shape->points > 1 ? (double)(shape->pieces * shape->interleave)
+                                         : 1;
         sum.held = a == 2 ? sum.held + slots : fmax(sum.held, slots);
         sum.rows = sum.rows ? fmin(sum.rows, tiles) : tiles;
     }
@@ -43,12 +47,13 @@ static struct tally tally_axis(const struct transform_plan *plan, int a, int64_t
 
 static struct tally tally_box(const struct transform_plan *plan, const int64_t *size) {
     const double images = (double)size[DIM_N];
-    struct tally all = {images, images, images, images, images, images, images};
+    struct tally all = {images, images, images, images, images, images, images, images};
     for (int a = 0; a < 3; a++) {
         if (plan->axes[a].cells == 1 && plan->layout.axes[a].taps[0] == 1 && plan->axes[a].phases == 1) continue;
         const struct tally t = tally_axis(plan, a, size[DIM_D + a]);
-        all = (struct tally){all.products * t.products, all.slots * t.slots, all.outputs * t.outputs, all.rows * t.rows,
-                             all.pixels * t.pixels,     all.cells * t.cells, all.held * t.held};
+        all = (struct tally){all.products * t.products, all.slots * t.slots,   all.outputs * t.outputs,
+                             all.rows * t.rows,         all.pixels * t.pixels, all.cells * t.cells,
+                             all.held * t.held,         all.lines * t.lines};
     }
     return all;
 }
@@ -119,7 +124,7 @@ static double makespan(const void *closure, const struct tiling *tiling, int64_t
     double window =
         box.pixels * (in_vectors * (reads_in_place ? 1 : copy_cycles(&p->x, true) + spill) + (direct ? 0 : 3)) +
         costs->tile;
-    if (!direct) window += box.slots * in_vectors * (point_cycles(form->axes) + spill);
+    if (!direct) window += box.slots * in_vectors * (point_cycles(form->axes) + spill) + box.lines * costs->product;
     if (narrow && box.products > box.outputs) window += box.products / (double)phases * in_vectors * costs->copy;
 
     /* Boxes at the edges are smaller. A worker that starts within a window must load it too. */
@@ -150,7 +155,7 @@ static double wanted_rows(const struct transform_plan *plan) {
     const double room = machine.l2_bytes * 0.7 - fmin(pack_bytes(plan), machine.l2_bytes * 0.25);
     double least = pack_bytes(plan) < machine.l2_bytes * 0.75 ? 12 : pack_bytes(plan) < machine.l3_bytes / 4 ? 30 : 48;
     if (plan->packing == PACK_IN_TILE) least = 96;
-    if (points == 1) return fmin(fmax(room / sizeof(float) / floats, 2 * least), 512);
+    if (points == 1) return fmin(fmax(room / sizeof(float) / floats, 2 * least), 2048);
     return fmin(fmax(room / sizeof(float) / floats, least), 192);
 }
 
@@ -339,7 +344,7 @@ static int64_t lay_out_scratch(const struct problem *p, struct transform_plan *p
     plan->at_taps = take_floats(&used, (narrow ? 2 : 1) * (plan->chunk * taps + 16));
     plan->at_totals = take_floats(&used, direct ? 0 : 3 * taps);
     plan->at_pack =
-        take_floats(&used, plan->packing == PACK_IN_TILE ? plan->chunk * most.pieces * most.points * strip : 0);
+        take_floats(&used, plan->packing == PACK_IN_TILE ? (plan->chunk + 1) * most.pieces * most.points * strip : 0);
     plan->at_survey = take_floats(&used, survey_floats(plan));
     plan->at_suspects = take_floats(&used, most.cells * FLOATS_IN(struct suspect));
     plan->at_redo = take_floats(&used, (2 * most.cells + plan->chunk) * index);

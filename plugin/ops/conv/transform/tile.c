@@ -119,7 +119,7 @@ static struct products multiply_strip(const struct transform_tile *t, const floa
                                       int64_t words, int64_t column) {
     const struct grid *grid = &t->grid;
     const struct segment *segment = &t->segment;
-    const int64_t k = words * grid->pieces,
+    const int64_t k = words * grid->pieces, room = room_for_words(&t->plan->form, words) * grid->pieces,
                   width = min64(segment->strip, round_up(segment->columns, segment->panel) - column);
     const struct products products = {t->scratch + t->plan->at_products, width, point_stride(grid->rows * width)};
     int64_t *cells = (int64_t *)(t->scratch + t->plan->at_cells);
@@ -139,7 +139,7 @@ static struct products multiply_strip(const struct transform_tile *t, const floa
         .sections = t->sections.rows,
         .section_count = t->sections.count,
         .pieces = grid->pieces,
-        .b = weights + column * grid->points * k,
+        .b = weights + column * grid->points * room,
         .b_row = segment->panel,
         .b_panel = k * segment->panel,
         .panel = (int)segment->panel,
@@ -156,7 +156,7 @@ static struct products multiply_strip(const struct transform_tile *t, const floa
         .b_in_cache = t->plan->packing == PACK_IN_TILE || (t->upcoming && stays_in_cache(t->plan)),
         .batch = grid->points,
         .a_batch = t->operand.point,
-        .b_batch = width * k,
+        .b_batch = width * room,
         .c_batch = products.point});
     return products;
 }
@@ -340,8 +340,8 @@ bool transform_run(struct call *call, const struct problem *p, const void *state
     const bool narrow = plan->form.operand != DTYPE_F32;
     struct job job = {.p = p, .plan = plan};
     if (plan->packing != PACK_IN_TILE && !(job.pack = pack_weights(call, p, plan, (float *)shared))) return false;
-    const double bytes = (double)(view_elements(&p->x) * p->x.item + view_elements(&p->y) * p->y.item);
-    job.prefetches = bytes > machine.l2_bytes;
+    const double bytes = image_bytes(p);
+    job.prefetches = is_direct(&plan->form) ? repays_prefetch(p) : bytes > machine.l2_bytes;
     /* Even a CPU that follows long runs gains if they come from memory, or the products have nothing else to fetch. */
     job.long_runs = !machine.costs.follows_runs || (stays_in_cache(plan) && view_is_channels_last(&p->x)) ||
                     (is_direct(&plan->form) && bytes > machine.l3_bytes);
