@@ -1,5 +1,7 @@
-/* The ordinary f32 convolutions on which stock is faster than Tenon, as measured with AVX2 and with AVX-512. */
+/* The ordinary convolutions on which stock is faster than Tenon, as measured with AVX2 and with AVX-512. */
 #include "registry/hosts/pytorch/hook.h"
+
+#include <stdlib.h>
 
 /* A weight of more elements than this does not stay in a core's L2, so reading it bounds a call on few cells. */
 enum { LARGE_WEIGHT = 1 << 18, FEW_CELLS = 16 };
@@ -25,12 +27,33 @@ static struct layer measure(const struct convolution *c) {
     return layer;
 }
 
-/* Other dtypes are slow on stock, and bad shapes are for the plugin to name. */
+/* Bad shapes are for the plugin to name. */
+static bool has_plain_ranks(const struct convolution *c) {
+    return c->x->ndim >= 3 && c->x->ndim <= 5 && c->weight->ndim == c->x->ndim;
+}
+
+/* Other dtypes are mostly slow on stock. */
 static bool is_comparable(const struct convolution *c) {
-    return c->x->dtype.bits == 32 && c->x->ndim >= 3 && c->x->ndim <= 5 && c->weight->ndim == c->x->ndim;
+    return c->x->dtype.bits == 32 && has_plain_ranks(c);
+}
+
+static bool stock_multiplies_bf16(void) {
+#ifdef __x86_64__
+    return __builtin_cpu_supports("avx512bf16") && !getenv("ONEDNN_MAX_CPU_ISA");
+#else
+    return false;
+#endif
+}
+
+/* With so few channels the plugin multiplies in f32, at half of such a CPU's rate. */
+static bool is_long_bf16_stem(const struct convolution *c) {
+    enum { FEW_CHANNELS = 3, MANY_OUTPUTS = 64, LONG_SUM = 128 };
+    if (c->x->dtype.code != kDLBfloat || !has_plain_ranks(c) || c->x->shape[1] > FEW_CHANNELS) return false;
+    return c->weight->shape[0] >= MANY_OUTPUTS && measure(c).taps * c->x->shape[1] >= LONG_SUM;
 }
 
 const char *why_forward_is_slower(const struct convolution *c) {
+    if (is_long_bf16_stem(c) && stock_multiplies_bf16()) return "stock is faster on a bf16 stem with a long kernel";
     if (!is_comparable(c)) return NULL;
     const struct layer layer = measure(c);
     if (c->x->ndim == 3 && layer.padded && layer.cells <= FEW_CELLS && layer.weight_elements > LARGE_WEIGHT &&
