@@ -90,7 +90,7 @@ def test_one_compilation_serves_every_length():
 
 
 def test_gradients_come_from_the_single_operators():
-    model, x = nn.Sequential(nn.Conv2d(64, 64, 3), nn.ConvTranspose2d(64, 4, 2, 2)), torch.randn(2, 64, 24, 24)
+    model, x = nn.Sequential(nn.Conv2d(128, 128, 3), nn.ConvTranspose2d(128, 4, 2, 2)), torch.randn(2, 128, 14, 14)
     compiled, before = torch.compile(model, backend="tenon"), tenon.cache_bytes()
     compiled(x)
     assert tenon.cache_bytes() == before

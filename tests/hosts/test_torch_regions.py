@@ -62,6 +62,11 @@ def normed(layer):
     return nn.utils.parametrizations.weight_norm(layer)
 
 
+class PerPixel(nn.Sequential):
+    def forward(self, y):
+        return super().forward(y.movedim(1, -1)).movedim(-1, 1)
+
+
 KINDS = {
     "elementwise": lambda: [
         *(F.silu, F.hardswish, F.hardsigmoid, F.relu6, F.selu, torch.cos, torch.square, nn.PReLU(8)),
@@ -101,6 +106,11 @@ KINDS = {
         lambda y: F.max_unpool2d(*F.max_pool2d(y, 2, return_indices=True), 2, output_size=y.shape),
         lambda y: F.max_pool1d(y.flatten(2), 2),
     ],
+    "linear": lambda: [
+        PerPixel(nn.LayerNorm(8), nn.Linear(8, 40), nn.GELU(), nn.Linear(40, 8, bias=False)),
+        PerPixel(normed(nn.Linear(8, 1))),
+        nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 5)),
+    ],
 }
 
 
@@ -122,6 +132,7 @@ def test_what_is_left_is_right_and_has_its_reason():
         lambda y: y.abs() ** 1.7,
         lambda y: F.interpolate(F.instance_norm(F.pad(y.softmax(1), (1, 1), "circular")), scale_factor=2),
         lambda y: torch.native_layer_norm(y, [7], None, None, 1e-5)[1],
+        lambda y: y[0] @ y[1].T,
     ]
     model, x = After(1, functions), torch.randn(2, 3, 7)
     assert_same(torch.compile(model, backend="tenon", fullgraph=True)(x), model(x), tolerance=1e-4)
@@ -129,6 +140,7 @@ def test_what_is_left_is_right_and_has_its_reason():
     assert "float64" in left["add"]
     assert "exponent" in left["pow"]
     assert "no convolution" in left["interpolate"]
+    assert "no weight" in left["mm"]
     assert "statistics" in left["native_layer_norm"]
     assert "with 1 convolution" in tenon.report()
 

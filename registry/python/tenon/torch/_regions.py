@@ -19,7 +19,7 @@ from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
 from tenon.torch._program import Left, Program
-from tenon.torch._translate import FLOATS, LAYERS, RULES
+from tenon.torch._translate import FLOATS, LAYERS, PRODUCTS, RULES
 
 aten = torch.ops.aten
 
@@ -89,6 +89,8 @@ class Partition:
             return
         operands, operator = _operands(node), _operator(node)
         try:
+            if node.target in PRODUCTS and node.args[-1] not in self._fixed:
+                raise Left("its second factor is no weight")
             if node.target is not getitem:
                 _check(node, symbols)
             elif operands[0] in self.left:

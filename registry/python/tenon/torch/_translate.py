@@ -15,6 +15,7 @@ FLOATS = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}
 RULES: dict[Any, Rule] = {}
 KEPT: set[Any] = set()  # Inductor would take these apart before Tenon saw them.
 LAYERS: set[Any] = set()  # A region is worth its call if it has one of these.
+PRODUCTS: set[Any] = set()  # These are taken only where their second factor is a weight.
 _FAR = 2**53  # past the end of any axis, and exact in a known value
 
 
@@ -202,6 +203,35 @@ def _convolution(program: Program, *args: Any) -> Any:
     if transposed:
         return program.write("conv_transpose", *operands, output_padding=extra, **geometry)
     return program.write("conv", *operands, **geometry)
+
+
+def _linear(program: Program, x: Value, weight: Any, bias: Value | None = None) -> Any:
+    """A pointwise convolution along the rows of a matrix, or of a batch of them."""
+    if x.like.dtype != torch.float32:
+        raise Left("stock may multiply this dtype without widening it")
+    batched = x.like.dim() == 3
+    rows = program.write("transpose", x if batched else program.write("unsqueeze", x, axes=0), perm=[0, 2, 1])
+    taps = program.write("unsqueeze", program.write("transpose", weight), axes=2)
+    y = program.write("transpose", program.write("conv", rows, taps, bias), perm=[0, 2, 1])
+    return y if batched else program.write("squeeze", y, axes=0)
+
+
+rule(aten.mm, sets=[PRODUCTS])(_linear)
+
+
+@rule(aten.addmm, sets=[PRODUCTS])
+def _linear_with_bias(program: Program, bias: Value, x: Value, weight: Value, beta: Any, alpha: Any) -> Any:
+    if not beta == alpha == 1 or str(bias.like.shape) != str(weight.like.shape[1:]):  # Text, to add no guard.
+        raise Left("it is more than a linear layer")
+    return _linear(program, x, weight, bias)
+
+
+@rule(aten.bmm, sets=[PRODUCTS])
+def _batched_linear(program: Program, x: Value, weights: Value) -> Any:
+    """What a linear layer becomes where its rows cannot be viewed as one matrix."""
+    if str(weights.like.stride(0)) != "0" and str(weights.like.shape[0]) != "1":
+        raise Left("each matrix has a weight of its own")
+    return _linear(program, x, program.write("gather", weights, 0, axis=0))
 
 
 def _pool(kind: str, rank: int, program: Program, x: Value, *operands: Any, **attributes: Any) -> Any:
