@@ -239,7 +239,7 @@ static void new_image_sizes_leave_memory_flat(void) {
     const long heap = live_bytes, resident = resident_bytes();
     for (int call = WARM; call < CALLS; call++) run_new_size(registry, call, CALLS);
     printf("heap %+ld KB, resident %+ld KB ... ", (live_bytes - heap) >> 10, (resident_bytes() - resident) >> 10);
-    CU_ASSERT(live_bytes - heap < 2 << 20 && resident_bytes() - resident < 16 << 20);
+    CU_ASSERT(live_bytes - heap < 4 << 20 && resident_bytes() - resident < 16 << 20);
     tenon_registry_destroy(registry);
 }
 

@@ -65,7 +65,7 @@ bool conv_repays_hash(const struct problem *given, const struct conv_plan *plan)
     struct choice kept;
     choose_algorithm(&p, &kept);
     const double hash = (double)view_elements(&p.weight) * p.weight.item / machine.costs.hash_bytes;
-    return kept.plan.outline.cycles + hash < 0.95 * plan->cycles;
+    return kept.plan.outline.cycles + hash < 0.985 * plan->cycles;
 }
 
 /* `shared` starts with the bias. */

@@ -62,14 +62,15 @@ static double pack_bytes(const struct transform_plan *plan) {
     return (double)plan->layout.floats * sizeof(float);
 }
 
-/* To stage all the weights and pack them, in cache. */
+/* To stage all the weights and pack them, in cache. Points that are written far apart cost half as much again. */
 static double packing_cycles(const struct problem *p, const struct transform_plan *plan) {
     const struct costs *costs = &machine.costs;
+    const bool direct = is_direct(&plan->form);
     const double staged = (double)p->g.groups * (double)plan->layout.blocks * (double)plan->form.words *
                           (double)taps_row(&p->g, &plan->form) / costs->lanes;
-    const double bytes = (double)view_elements(&p->weight) * p->weight.item;
-    return staged * (costs->transpose + (is_direct(&plan->form) ? 0 : 3)) + streaming_cycles(bytes, bytes) +
-           pack_bytes(plan) / sizeof(float) / costs->lanes * point_cycles(plan->form.axes) +
+    return staged * (costs->transpose + (direct ? 0 : 3)) +
+           weight_cycles((double)view_elements(&p->weight) * p->weight.item, 1) +
+           pack_bytes(plan) / sizeof(float) / costs->lanes * point_cycles(plan->form.axes) * (direct ? 1 : 1.5) +
            (double)(p->g.groups * plan->layout.blocks) * (costs->tile + costs->product * (double)kernel_volume(&p->g));
 }
 
