@@ -267,12 +267,13 @@ struct menu weight_menu(const struct problem *p, const struct polyphase axes[3])
     const double many = fmin(g->rank == 1 ? fmax(6e8 / weights, 256) : fmax(2e9 / weights, 1024), 1e5),
                  few = g->rank == 1 ? 96 : 128;
     const struct form direct = direct_form(g, p->weight.item == 1 ? DTYPE_U8 : DTYPE_F32);
-    /* A huge upsampling weight, or a volume's large one, may sit at a bottleneck of few pixels. So its direct form has
-     * the first claim. */
-    menu.keeps_direct = weights > (g->rank == 3    ? 1e6
-                                   : g->transposed ? 4e6
-                                                   : INFINITY) &&
-                        take_room(g, axes, &direct, &room);
+    /* A huge upsampling weight, or a volume's large one, may sit at a bottleneck of few pixels; and an image may be
+     * hardly larger than a wide kernel. So the direct form of these has the first claim. */
+    const bool meets_few = weights > (g->rank == 3    ? 1e6
+                                      : g->transposed ? 4e6
+                                                      : INFINITY) ||
+                           (g->transposed && g->rank > 1 && kernel_volume(g) > 64);
+    menu.keeps_direct = meets_few && take_room(g, axes, &direct, &room);
     const double before = room;
     if (!is_integer(p) && repays_transforms(g, axes)) add_form(g, axes, many, &room, &menu);
     const double smaller = 0.76 * (before - room); /* A second form of nearly the first's size would be of no use. */
