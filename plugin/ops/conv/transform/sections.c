@@ -43,7 +43,7 @@ static void cut_axis(const struct grid *grid, struct tile_box box, int a, struct
     }
     const struct extent *filled = &grid->window->filled[a];
     const int64_t cells = box.count[a], step = grid->axes[a].cell_step,
-                  least = ceil_div(LEAST_ROWS, rows_of(grid, &box) / cells);
+                  least = ceil_div(LEAST_ROWS, max64(rows_of(grid, &box) / cells, 1));
     const int64_t enters = clamp64(ceil_div(filled->first - pixel_of(grid, a, 0, 0), step), 0, cells),
                   leaves =
                       clamp64(ceil_div(filled->end - pixel_of(grid, a, 0, grid->bands[a]->taps - 1), step), 0, cells);
