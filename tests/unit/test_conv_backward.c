@@ -52,6 +52,21 @@ static void gradients_match_the_definition(void) {
     }
 }
 
+/* A tile of several groups has all the channels of each, however many workers would like it smaller. */
+static void small_groups_are_right_on_any_workers(void) {
+    struct layer d = {
+        true,        .rank = 1,      .batch = 1,      .groups = 3,        .in_channels = 22, .out_channels = 4,
+        .in = {235}, .kernel = {23}, .padding = {11}, .padding_end = {11}};
+    layer_set_shapes(&d);
+    for (int threads = 2; threads <= 16; threads *= 2, tensors_free()) {
+        struct test_call call = random_call(&d, F32);
+        call.inputs[DY] = tensor_random(F32, 3, d.y_shape, CHANNELS_LAST);
+        call.outputs[DX] = tensor_new(F32, 3, d.x_shape, CHANNELS_LAST);
+        call.threads = threads;
+        CU_ASSERT(runs_right(&d, &call));
+    }
+}
+
 static void non_finite_values_reach_only_their_cells(void) {
     for (int round = 0; round < 200; round++, tensors_free()) {
         const struct layer d = layer_random(round % LAYER_KINDS, round % 10 < 9 ? 2e6 : 2e7);
@@ -137,7 +152,7 @@ static void a_wrong_gradient_shape_is_refused(void) {
     CU_ASSERT(call_fails(&call, TENON_INVALID, "dy has shape (1, 3, 9); it must be (1, 3, 8)"));
 }
 
-TEST_MAIN(TEST(gradients_match_the_definition), TEST(non_finite_values_reach_only_their_cells),
-          TEST(bits_depend_on_neither_threads_nor_other_gradients),
+TEST_MAIN(TEST(gradients_match_the_definition), TEST(small_groups_are_right_on_any_workers),
+          TEST(non_finite_values_reach_only_their_cells), TEST(bits_depend_on_neither_threads_nor_other_gradients),
           TEST(filters_with_many_taps_and_hardly_any_channels), TEST(a_broadcast_gradient_works),
           TEST(empty_tensors_give_zero_gradients), TEST(a_wrong_gradient_shape_is_refused))

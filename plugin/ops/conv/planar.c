@@ -80,6 +80,8 @@ static void shape_tile(const struct problem *p, struct planar_plan *plan) {
         if (size[DIM_GROUPS] > 1) size[DIM_GROUPS] /= 2;
         else plan->inputs = ceil_div(plan->inputs, 2);
     }
+    /* A tile's channels follow each other, so it cannot take a part of each of several groups. */
+    if (size[DIM_GROUPS] > 1) tiling->unit[DIM_C] = 0;
 }
 
 struct job {
