@@ -79,10 +79,6 @@ static struct region cells_of_tile(const struct grid *grid, int64_t tile) {
     return cells;
 }
 
-static int64_t pixel_of(const struct grid *grid, int a, int64_t cell, int64_t tap) {
-    return grid->bands[a]->offset + cell * grid->axes[a].cell_step + tap * grid->axes[a].tap_step;
-}
-
 /* Of all that a tile's transform reads. */
 static struct peak_range tile_range(const struct grid *grid, const struct region *cells) {
     struct region pixels = {cells->n, 1, .step = grid->axes[2].tap_step};

@@ -69,6 +69,11 @@ struct grid {
 /* Sets the counts from the rest. */
 void count_grid(struct grid *grid);
 
+/* The window's pixel that a cell reads through a tap, on one axis. */
+static inline int64_t pixel_of(const struct grid *grid, int a, int64_t cell, int64_t tap) {
+    return grid->bands[a]->offset + cell * grid->axes[a].cell_step + tap * grid->axes[a].tap_step;
+}
+
 /* Where the band's first pixel lies in a stage of the window. */
 static inline int64_t band_origin(const struct grid *grid, const int64_t strides[DIMS]) {
     return grid->bands[0]->offset * strides[DIM_D] + grid->bands[1]->offset * strides[DIM_H] +

@@ -16,10 +16,6 @@ static int64_t rows_of(const struct grid *grid, const struct tile_box *box) {
     return grid->window->cells.count[DIM_N] * box->count[0] * box->count[1] * box->count[2];
 }
 
-static int64_t pixel_of(const struct grid *grid, int a, int64_t cell, int64_t tap) {
-    return grid->bands[a]->offset + cell * grid->axes[a].cell_step + tap * grid->axes[a].tap_step;
-}
-
 static uint64_t idle_pieces(const struct grid *grid, const struct tile_box *box) {
     uint64_t busy = 1;
     for (int64_t a = 2, inner = 1; a >= 0; inner *= grid->bands[a--]->taps) {
